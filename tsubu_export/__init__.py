@@ -1,0 +1,1 @@
+"""From a tsubuDiT release to a verified bundle."""

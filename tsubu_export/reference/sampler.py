@@ -1,0 +1,33 @@
+"""The card's Boundary Rectified Flow sampler, with nothing dropped or rearranged."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Residual = Callable[[Tensor, Tensor], Tensor]
+"""(state [B, 32, h, w], time []) to the guided FP32 residual."""
+
+
+def velocity(state: Tensor, time: Tensor, residual: Tensor, mean: Tensor) -> Tensor:
+    """Noise is at time 0 and data at time 1. `time` and `mean` broadcast against `state`."""
+    quarter_turn = math.pi * time / 2
+    return quarter_turn.cos() * (mean - state) + quarter_turn.sin() * state + (math.pi * time).sin() * residual
+
+
+def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+    return unconditional.float() + scale * (conditional.float() - unconditional.float())
+
+
+def heun(residual: Residual, noise: Tensor, mean: Tensor, steps: int) -> Tensor:
+    times = torch.linspace(0, 1, steps + 1, device=noise.device)
+    x = noise
+    for index in range(steps):
+        start, end = times[index], times[index + 1]
+        slope = velocity(x, start, residual(x, start), mean)
+        guess = x + (end - start) * slope
+        # At time 1 the velocity is the state itself.
+        end_slope = guess if index == steps - 1 else velocity(guess, end, residual(guess, end), mean)
+        x = x + (end - start) * (slope + end_slope) / 2
+    return x

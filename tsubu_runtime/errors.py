@@ -1,0 +1,25 @@
+"""Every failure that a user can cause or mend. Each message gives the cause and the remedy."""
+
+
+class TsubuError(Exception):
+    """Base class. The commands print these as one line, with no traceback."""
+
+
+class RequestError(TsubuError, ValueError):
+    """An argument is malformed or past a limit."""
+
+
+class BundleError(TsubuError):
+    """A bundle is missing, damaged, or of a newer format."""
+
+
+class BackendError(TsubuError):
+    """A back end can't run here, or its results are wrong."""
+
+
+class NumericalError(TsubuError):
+    """A stage produced NaN or infinity."""
+
+
+class Cancelled(TsubuError):
+    """The step callback asked to stop."""
