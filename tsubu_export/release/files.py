@@ -1,0 +1,81 @@
+"""Reads a release's files, naming the cause when one is missing or damaged."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from tsubu_export.errors import ReleaseError
+
+Shape = tuple[int, ...]
+
+
+@contextmanager
+def reading(path: Path, problem: str) -> Iterator[None]:
+    """Turns a failure to read or parse `path` into a ReleaseError."""
+    try:
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise ReleaseError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+        yield
+    except FileNotFoundError as error:
+        cause = "is a link to a file that is gone" if path.is_symlink() else "is missing"
+        raise ReleaseError(f"{path} {cause}. Check the path, or download the file again.") from error
+    except OSError as error:
+        raise ReleaseError(f"Can't read {path}: {error.strerror or error}.") from error
+    except (ValueError, RecursionError, SafetensorError) as error:
+        raise ReleaseError(f"{path} {problem} ({error}). Mend it or download it again.") from error
+
+
+def read_json(path: Path) -> Any:
+    with reading(path, "is not valid JSON"):
+        return json.loads(path.read_bytes())
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    document = read_json(path)
+    if not isinstance(document, dict):
+        raise ReleaseError(f"{path} must hold a JSON object, not a {type(document).__name__}.")
+    return document
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    with reading(path, "is truncated or damaged"), safe_open(path, framework="pt") as file:
+        yield file
+
+
+def read_shapes(path: Path) -> dict[str, Shape]:
+    """Reads the header alone, which also proves that the file has its full length."""
+    with open_tensors(path) as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+
+
+def file_digest(path: Path) -> str:
+    with reading(path, "is damaged"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_of(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def walk(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every value of a JSON document, parents first, with the object keys that lead to it."""
+    yield keys, value
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from walk(child, (*keys, key))
+    elif isinstance(value, list):
+        for child in value:
+            yield from walk(child, keys)
+
+
+def some(names: Any, limit: int = 4) -> str:
+    """The first few names, for a one-line message."""
+    names = [str(name) for name in names]
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -1,0 +1,70 @@
+"""Fetches chosen files of a Hugging Face repository, or finds them in the hub's cache."""
+
+import os
+import re
+from collections.abc import Callable
+from glob import escape
+from pathlib import Path
+
+from tsubu_export.errors import ReleaseError
+
+Chooser = Callable[[list[str]], list[str]]  # a repository's files -> those that are needed
+
+
+def is_hub_id(text: str) -> bool:
+    """`owner/name`, unless `owner` is a folder here: a mistyped path must not reach the network."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII)) and not Path(text).parent.is_dir()
+
+
+def cached_commit(repository: Path, revision: str | None) -> Path | None:
+    """The folder of `revision` in a cache's `models--owner--name` folder."""
+    ref = repository / "refs" / (revision or "main")
+    commits = list(repository.glob("snapshots/*"))
+    if ref.is_file():
+        revision = ref.read_text().strip()
+    matches = [commit for commit in commits if commit.name.startswith(revision or "")]
+    return matches[0] if len(matches) == 1 else None
+
+
+def fetch(repository: str, revision: str | None, choose: Chooser, remedy: str) -> Path:
+    """The cache folder that holds the chosen files. Its name is the commit."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import HfApi, constants, snapshot_download
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # the variable is read once, perhaps before this call
+    cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    try:
+        info = HfApi().model_info(repository, revision=revision, timeout=20)
+        needed = choose([file.rfilename for file in info.siblings or []])
+        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[*map(escape, needed)]))
+    except ReleaseError:
+        raise
+    except Exception as error:  # the client's transport errors share no base class across its versions
+        cached = cached_commit(cache, revision)
+        if cached is None or not _holds(cached, choose):
+            raise ReleaseError(f"Can't fetch {repository}: {_cause(error, revision)}. {remedy}") from error
+        return cached
+    return folder
+
+
+def _holds(folder: Path, choose: Chooser) -> bool:
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    try:
+        return set(choose(files)) <= set(files)
+    except ReleaseError:
+        return False
+
+
+def _cause(error: Exception, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"the hub has no revision {revision!r} of it"
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        hint = "; if it is private or gated, run `hf auth login`" if status in (401, 403, 404) else ""
+        return f"the hub refused with HTTP {status}{hint}"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"the hub's cache can't be written ({error.strerror}); HF_HOME moves it"
+    detail = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    return f"the hub can't be reached ({detail}) and its cache lacks the files"

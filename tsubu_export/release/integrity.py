@@ -1,0 +1,70 @@
+"""Checks files against an integrity.json, whatever its layout."""
+
+import codecs
+import hashlib
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tsubu_export.errors import ReleaseError
+from tsubu_export.release.files import read_json
+
+HASH = re.compile(r"(?:sha-?256[:=-] ?)?\b([0-9a-f]{64})\b", re.IGNORECASE)
+NAME_FIELDS = ("path", "relative_path", "relpath", "file", "filename", "file_name", "rfilename", "name")
+HASH_WORDS = re.compile(r"(^|[_. -])(sha[_-]?256(sums?)?|hash(es)?|(hex)?digests?|checksums?|hex|value|oid|lfs)\b")
+
+
+def check_hashes(listing: Path, digests: dict[Path, str]) -> list[Path]:
+    """The files that `listing` vouches for. The first of `digests` is the weights. A mismatch is refused."""
+    entries = list(_entries(read_json(listing), ""))
+    vouched = []
+    for index, (path, digest) in enumerate(digests.items()):
+        actual = {digest, *_as_published(path)}
+        expected = _hashes_for(path, entries) or {value for label, value in entries if not label and index == 0}
+        if wrong := expected - actual:
+            raise ReleaseError(
+                f"{path} fails its hash in {listing.name} (SHA-256 {digest[:12]}, expected {min(wrong)[:12]}): "
+                "it is damaged or was changed. Delete it and download it again."
+            )
+        if any(value in actual for _, value in entries):
+            vouched.append(path)
+    return vouched
+
+
+def _entries(value: Any, label: str) -> Iterator[tuple[str, str]]:
+    """Each SHA-256, with the nearest text that says what it is the hash of."""
+    if isinstance(value, str) and (match := HASH.search(value)):
+        yield HASH.sub("", value).strip(" *") or label, match[1].lower()
+    elif isinstance(value, dict):
+        label = next((value[field] for field in NAME_FIELDS if isinstance(value.get(field), str)), label)
+        for key, child in value.items():
+            if HASH.fullmatch(key) and isinstance(child, str):
+                key, child = child, key
+            yield from _entries(child, HASH_WORDS.sub("", key.lower()) or label)
+    elif isinstance(value, list):
+        names = [item for item in value if isinstance(item, str) and not HASH.search(item)]
+        for child in value:
+            yield from _entries(child, names[0] if len(names) == 1 else label)
+
+
+def _hashes_for(path: Path, entries: list[tuple[str, str]]) -> set[str]:
+    """Of the entries with this file's name, those whose folders agree best with its own."""
+    ranked: dict[tuple[int, bool], set[str]] = {}
+    for label, value in entries:
+        parts = PurePosixPath(label.lower().replace("\\", "/")).parts
+        if parts and parts[-1] in (path.name, path.stem, path.name.replace(".", "_")):
+            folders = zip(parts[-2::-1], path.parts[-2::-1], strict=False)
+            shared = len([*takewhile(lambda pair: pair[0] == pair[1].lower(), folders)])
+            # A bare "ema" may be another file's label, so the full name outranks it.
+            ranked.setdefault((shared + (parts[-1] != path.stem), shared == len(parts) - 1), set()).add(value)
+    return ranked[max(ranked)] if ranked else set()
+
+
+def _as_published(path: Path) -> list[str]:
+    """Git and editors add carriage returns or a BOM to JSON, which changes its hash and not its meaning."""
+    if path.suffix != ".json":
+        return []
+    plain = path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return [hashlib.sha256(text).hexdigest() for text in (plain, plain.replace(b"\n", b"\r\n"))]

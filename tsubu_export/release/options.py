@@ -1,0 +1,21 @@
+"""What the user says about which release to open."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+MODELS = ("small", "base", "demo")
+
+Size = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class ReleaseOptions:
+    model: str = "small"
+    source: str | None = None  # a folder or a hub id
+    revision: str | None = None
+    snapshot: int | None = None  # optimizer step; the newest when None
+    vae: str | None = None  # a folder or a hub id
+    key_map: Path | None = None
+    buckets: tuple[Size, ...] | None = None  # stands in for the release's list when it has none
+    vae_revision: str | None = None
+    allow_missing_hashes: bool = False  # a hash that is there must still match

@@ -1,0 +1,167 @@
+"""A release that has been found, checked and bound, and whose models load on request."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tsubu_export.errors import ReleaseError
+from tsubu_export.reference.dit import DiT, DiTSpec
+from tsubu_export.release import files, loading, metadata, sources
+from tsubu_export.release.binding import bind_file
+from tsubu_export.release.integrity import check_hashes
+from tsubu_export.release.options import ReleaseOptions, Size
+
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKL
+    from transformers import PreTrainedTokenizerBase, Qwen3_5TextModel
+
+CHANNELS = 32
+
+
+@dataclass(frozen=True)
+class Release:
+    name: str
+    options: ReleaseOptions  # resolved: they open exactly this release again, from any folder
+    snapshot: int
+    spec: DiTSpec
+    buckets: tuple[Size, ...]
+    boundary_mean: tuple[float, ...]
+    latents_mean: tuple[float, ...]
+    latents_std: tuple[float, ...]
+    binding: dict[str, str] = field(repr=False)  # role -> stored name
+    digests: dict[str, str]
+    text_config: dict[str, Any] = field(repr=False)
+    weights: Path
+    encoder_folder: Path
+    vae_folder: Path
+    findings: dict[str, Any]  # how the undocumented parts were read
+
+    @property
+    def default_bucket(self) -> Size:
+        return metadata.squarest(self.buckets)
+
+    def load_dit(self) -> DiT:
+        return loading.load_dit(self.weights, self.spec, self.binding)
+
+    def load_encoder(self) -> "Qwen3_5TextModel":
+        return loading.load_encoder(self.encoder_folder / sources.ENCODER_WEIGHTS, self.text_config)
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return loading.load_tokenizer(self.encoder_folder / "tokenizer")
+
+    def load_vae(self) -> "AutoencoderKL":
+        return loading.load_vae(self.vae_folder)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "model": self.name,
+            "source": self.options.source,
+            "revision": self.options.revision,
+            "snapshot": self.snapshot,
+            "spec": asdict(self.spec),
+            "buckets": [f"{width}x{height}" for width, height in self.buckets],
+            "default_bucket": "{}x{}".format(*self.default_bucket),
+            "vae": self.options.vae,
+            "vae_revision": self.options.vae_revision,
+            **self.findings,
+            "digests": self.digests,
+            "binding": self.binding,
+        }
+
+
+def open_release(options: ReleaseOptions) -> Release:
+    """Fetches, checks and binds a release. No large tensor is loaded."""
+    layout = sources.find_release(options)
+    weights, metadata_path = layout.snapshot / sources.WEIGHTS, layout.snapshot / sources.METADATA
+    encoder = layout.root / sources.ENCODER
+    encoder_weights, encoder_config = encoder / sources.ENCODER_WEIGHTS, encoder / sources.ENCODER_CONFIG
+
+    # Headers come before hashes, as "truncated" says more than "wrong hash".
+    shapes, _ = files.read_shapes(weights), files.read_shapes(encoder_weights)
+    hashes, vouched = _hash(weights, metadata_path)
+    if weights not in vouched and not options.allow_missing_hashes:
+        listing = layout.snapshot / sources.INTEGRITY
+        cause = f"has no SHA-256 that fits {weights.name}" if listing.exists() else "is missing"
+        raise ReleaseError(f"{listing} {cause}. Download it again, or go on unchecked with --allow-missing-hashes.")
+    encoder_hashes, encoder_vouched = _hash(encoder_weights, encoder_config)
+
+    stated = files.read_object(metadata_path)
+    text_config = files.read_object(encoder_config).get("text_config")
+    if not isinstance(text_config, dict) or not isinstance(text_config.get("hidden_size"), int):
+        raise ReleaseError(f"{encoder_config} has no text_config with a hidden_size. Download it again.")
+    boundary_mean = metadata.read_channels(stated, "boundary_mean", CHANNELS, metadata_path)
+    buckets = metadata.read_buckets(stated, options.buckets, metadata_path)
+    key_map = None if options.key_map is None else Path(options.key_map).expanduser().absolute()
+    binding = bind_file(weights, text_config["hidden_size"], boundary_mean, key_map)
+    recognised = metadata.check_model_spec(stated, binding.spec, metadata_path)
+
+    vae, vae_reason = sources.find_vae(options, layout, stated)
+    vae_config, latents_mean, latents_std = _read_vae(vae.folder)
+    return Release(
+        name=options.model,
+        options=replace(
+            options,
+            source=layout.place.source,
+            revision=layout.place.revision,
+            snapshot=layout.step,
+            vae=vae.source,
+            vae_revision=vae.revision,
+            key_map=key_map,
+        ),
+        snapshot=layout.step,
+        spec=binding.spec,
+        buckets=buckets.sizes,
+        boundary_mean=boundary_mean,
+        latents_mean=latents_mean,
+        latents_std=latents_std,
+        binding=binding.names,
+        digests={
+            "dit": hashes[weights],
+            "binding": files.digest_of(binding.names, stated),
+            "encoder": files.digest_of(encoder_hashes[encoder_weights], text_config),
+            "tokenizer": _tokenizer_digest(encoder / "tokenizer"),
+            "vae": files.digest_of(files.file_digest(vae.folder / sources.VAE_WEIGHTS), vae_config),
+        },
+        text_config=text_config,
+        weights=weights,
+        encoder_folder=encoder,
+        vae_folder=vae.folder,
+        findings={
+            "vae_chosen": vae_reason,
+            "parameters": sum(math.prod(shape) for name, shape in shapes.items() if name not in binding.ignored),
+            "buckets_from": buckets.origin,
+            "hashes_checked": [path.name for path in vouched + encoder_vouched],
+            "model_spec_checked": recognised,
+            "ignored_tensors": binding.ignored,
+        },
+    )
+
+
+def _hash(weights: Path, config: Path) -> tuple[dict[Path, str], list[Path]]:
+    """Both files' hashes, and which of them the integrity.json beside them vouches for."""
+    hashes = {path: files.file_digest(path) for path in (weights, config)}
+    listing = weights.with_name(sources.INTEGRITY)
+    return hashes, check_hashes(listing, hashes) if listing.exists() else []
+
+
+def _tokenizer_digest(folder: Path) -> str:
+    parts = {path.name: files.read_json(path) for path in folder.glob("[!.]*.json")}
+    parts |= {path.name: files.file_digest(path) for path in folder.glob("[!.]*.txt")}
+    if not parts.keys() & {"tokenizer.json", "vocab.json"}:
+        raise ReleaseError(f"{folder / 'tokenizer.json'} is missing. Download the whole tokenizer folder.")
+    return files.digest_of(parts)
+
+
+def _read_vae(folder: Path) -> tuple[dict[str, Any], tuple[float, ...], tuple[float, ...]]:
+    path = folder / sources.VAE_CONFIG
+    config = files.read_object(path)
+    files.read_shapes(folder / sources.VAE_WEIGHTS)
+    channels, scale = config.get("latent_channels"), 2 ** (len(config.get("block_out_channels") or [0]) - 1)
+    if (channels, scale) != (CHANNELS, 16):
+        raise ReleaseError(
+            f"The VAE in {folder} has {channels} channels at {scale}x, and the DiT needs {CHANNELS} at 16x. "
+            "Give --vae the one that the release pins."
+        )
+    mean, std = (metadata.read_channels(config, key, CHANNELS, path) for key in ("latents_mean", "latents_std"))
+    return config, mean, std
