@@ -10,7 +10,11 @@ class RequestError(TsubuError, ValueError):
 
 
 class BundleError(TsubuError):
-    """A bundle is missing, damaged, or of a newer format."""
+    """A bundle is missing or damaged."""
+
+
+class NewerFormat(BundleError):
+    """A later tsubu wrote the bundle."""
 
 
 class BackendError(TsubuError):

@@ -1,0 +1,56 @@
+"""OpenVINO on the processor: the fast CPU path, in BF16 where the processor has it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tsubu_runtime import libraries
+from tsubu_runtime.backends import Arrays, Backend, Support
+from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.errors import BackendError
+from tsubu_runtime.manifest import STAGES, Stage, Target
+
+
+class OpenVino(Backend):
+    name = "openvino"
+
+    @classmethod
+    def detect(cls) -> Support:
+        openvino = libraries.openvino()
+        core = openvino.Core()
+        native = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        device = core.get_property("CPU", "FULL_DEVICE_NAME").strip()
+        return Support(
+            f"OpenVINO {openvino.__version__.split('-')[0]}", device, ("bf16", "fp32") if native else ("fp32",)
+        )
+
+    def __init__(self, bundle: Bundle, target: Target) -> None:
+        super().__init__(bundle, target)
+        if self.precision not in self.support.precisions:
+            self.precision = "fp32"
+        core = libraries.openvino().Core()
+
+        def load(stage: Stage) -> Any:
+            # OpenVINO narrows a whole graph, all but the arithmetic after its last product. That keeps the sampler's
+            # update in FP32, but not the sines and decays of the two text stages, which are cheap and so stay wide.
+            narrow = self.precision == "bf16" and stage in ("step", "decoder")
+            settings = {"INFERENCE_PRECISION_HINT": "bf16" if narrow else "f32", "PERFORMANCE_HINT": "LATENCY"}
+            path = bundle.stage(target, stage)
+            try:
+                return core.compile_model(path, "CPU", settings).create_infer_request()
+            except RuntimeError as error:
+                raise BackendError(
+                    f"OpenVINO can't load {path}: {error}. Upgrade it, or use the cpu back end"
+                ) from error
+
+        with ThreadPoolExecutor() as pool:
+            self._requests = dict(zip(STAGES, pool.map(load, STAGES), strict=True))
+
+    def run(self, stage: Stage, inputs: Arrays) -> Arrays:
+        outputs = self._requests[stage].infer(inputs, share_inputs=False)
+        return {port.any_name: array for port, array in outputs.items()}
+
+    def close(self) -> None:
+        self._requests.clear()
+
+
+BACKEND = OpenVino

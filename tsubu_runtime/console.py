@@ -1,0 +1,38 @@
+"""What the commands share: messages on standard error, and failures as one line."""
+
+import logging
+import sys
+
+import typer
+from rich.console import Console
+
+from tsubu_runtime.errors import TsubuError
+
+errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        errors.print(f"warning: {record.getMessage()}", style="yellow")
+
+
+def make_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def launch(app: typer.Typer) -> None:
+    logging.getLogger("tsubu").addHandler(_Warnings(logging.WARNING))
+    try:
+        status = app(standalone_mode=False)
+    except (TsubuError, OSError) as error:
+        errors.print(f"error: {' '.join(str(error).split())}", style="red")
+        status = 1
+    except typer.TyperException as error:
+        errors.print(f"error: {error.format_message()} (--help lists the options)", style="red")
+        status = 2
+    sys.exit(status)

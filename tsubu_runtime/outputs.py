@@ -1,0 +1,62 @@
+"""Saves pictures without ever replacing a file."""
+
+import itertools
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tsubu_runtime.errors import RequestError
+from tsubu_runtime.jobs import Job
+
+
+def file_stem(job: Job) -> str:
+    words = "-".join(re.findall(r"\w+", job.prompt.text.lower()))[:48].strip("-") or "picture"
+    return f"{words}-{job.seed}"
+
+
+class Destination:
+    def __init__(self, target: str) -> None:
+        """`target` is a .png file or a folder. It is tried now, so that no picture is made only to be lost."""
+        path = Path(target).expanduser()
+        is_folder = path.is_dir() or target.endswith(("/", "\\"))
+        if not is_folder and path.suffix.lower() in (
+            ".jpg",
+            ".jpeg",
+            ".webp",
+            ".gif",
+            ".bmp",
+            ".tif",
+            ".tiff",
+            ".avif",
+        ):
+            raise RequestError(f"tsubu writes PNG, not {path.suffix}; name a .png file or a folder")
+        self._file = path if path.suffix.lower() == ".png" and not is_folder else None
+        self._folder = path.parent if self._file else path
+        self._numbers = itertools.count(2)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # A name a little longer than ours, which has room for a number.
+            tempfile.NamedTemporaryFile(dir=self._folder, prefix=f".{path.name if self._file else ''}").close()
+        except OSError as error:
+            raise RequestError(f"can't write to {path}: {error.strerror}; choose another place with -o") from error
+
+    def save(self, stem: str, data: bytes) -> Path:
+        """`stem` names the file when the target is a folder. A name that is taken gets a number."""
+        for path in self._names(stem):
+            try:
+                with path.open("xb") as stream:
+                    stream.write(data)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                path.unlink(missing_ok=True)
+                raise RequestError(f"can't write {path}: {error.strerror}; free some space, or use -o") from error
+            break
+        return path
+
+    def _names(self, stem: str) -> Iterator[Path]:
+        first = self._file or self._folder / f"{stem}.png"
+        yield first
+        for number in self._numbers if self._file else itertools.count(2):
+            yield first.with_stem(f"{first.stem}-{number}")

@@ -1,0 +1,171 @@
+"""Prompts in, pictures out."""
+
+import itertools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+
+from tsubu_runtime import png
+from tsubu_runtime.backends import Backend
+from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.errors import Cancelled, RequestError
+from tsubu_runtime.jobs import Job, Planner
+from tsubu_runtime.manifest import MAX_TOKENS, Stage
+from tsubu_runtime.rows import Rows, from_patches
+from tsubu_runtime.selection import choose_backend
+from tsubu_runtime.stages import Encoded, Stages
+
+OutputType = Literal["pil", "np", "latent"]
+Callback = Callable[[int, int], object]
+"""Called with the steps done and the total. Returning False cancels."""
+
+logger = logging.getLogger("tsubu")
+
+
+@dataclass(frozen=True)
+class Output:
+    images: Any
+    """A list of PIL images, float32 [B, H, W, 3] in [0, 1], or the final state [B, 32, H/16, W/16]."""
+    jobs: list[Job]
+    timings: dict[str, float]
+    """Seconds spent in each stage."""
+
+    @property
+    def seeds(self) -> list[int]:
+        return [job.seed for job in self.jobs]
+
+    @property
+    def truncated(self) -> list[bool]:
+        """For each image, whether its prompt or negative prompt was too long to be read in full."""
+        return [bool(job.prompt.dropped or job.negative_prompt.dropped) for job in self.jobs]
+
+
+class Pipeline:
+    """A loaded bundle. Threads may share it; their batches take turns."""
+
+    def __init__(self, bundle: str | os.PathLike[str] | Bundle, backend: str | Backend = "auto") -> None:
+        bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
+        self.manifest = bundle.manifest
+        self.plan = Planner(bundle)
+        """Takes the arguments of a call, and gives its checked jobs without running them."""
+        chosen = backend if isinstance(backend, Backend) else choose_backend(bundle, backend)
+        self.backend, self.precision, self.device = chosen.name, chosen.precision, chosen.device
+        self._stages: Stages | None = Stages(bundle, chosen)
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+
+    def __call__(
+        self,
+        prompt: str | Sequence[str],
+        negative_prompt: str | Sequence[str] | None = "",
+        *,
+        output_type: OutputType = "pil",
+        callback: Callback | None = None,
+        **settings: Any,
+    ) -> Output:
+        """Makes pictures. Image i uses `seed + i`.
+
+        The settings are `width`, `height`, `num_inference_steps`, `guidance_scale`, `seed`, `num_images_per_prompt`,
+        `sampler`, `original_size`, `crops_coords_top_left` and `latents`.
+        """
+        jobs = self.plan(prompt, negative_prompt, **settings)
+        if dropped := max(max(job.prompt.dropped, job.negative_prompt.dropped) for job in jobs):
+            logger.warning("a prompt is truncated to %d tokens; %d were cut off", MAX_TOKENS - 1, dropped)
+        return self.run(jobs, output_type, callback)
+
+    def run(self, jobs: Sequence[Job], output_type: OutputType = "pil", callback: Callback | None = None) -> Output:
+        """Runs jobs of one size from `plan`."""
+        if len({job.batch_key[:2] for job in jobs}) != 1:
+            raise RequestError("`run` needs at least one job, and all of one size; `stream` takes any")
+        total, done = sum(batch[0].steps for batch in self._batches(jobs)), itertools.count(1)
+
+        def after_step() -> None:
+            if callback and callback(next(done), total) is False:
+                raise Cancelled("the callback cancelled the call")
+
+        outputs = list(self.stream(jobs, output_type, after_step if callback else None))
+        images = [image for output in outputs for image in output.images]
+        timings = {stage: sum(output.timings[stage] for output in outputs) for stage in outputs[0].timings}
+        return Output(images if output_type == "pil" else np.stack(images), list(jobs), timings)
+
+    def stream(
+        self, jobs: Iterable[Job], output_type: OutputType = "pil", after_step: Callable[[], None] | None = None
+    ) -> Iterator[Output]:
+        """Gives one output for each batch, so any number of jobs runs in flat memory."""
+        if output_type not in get_args(OutputType):
+            raise RequestError(f"there is no output_type {output_type!r}; choose from pil, np, latent")
+        encoded: Encoded = {}
+        for batch in self._batches(jobs):
+            clock, rows = _Clock(), Rows.of(batch)
+            with self._turn() as stages:
+                with clock("encoder"):
+                    encoded = stages.encode(rows.texts, encoded)
+                with clock("conditioner"):
+                    conditions = stages.condition(batch[0], rows, encoded)
+                with clock("step"):
+                    patches = stages.sample(batch, conditions, after_step)
+                with clock("decoder"):
+                    arrays = from_patches(patches) if output_type == "latent" else list(map(stages.decode, patches))
+            if output_type == "pil":
+                images: Any = [png.to_image(a, self.parameters(job)) for a, job in zip(arrays, batch, strict=True)]
+            else:
+                images = np.asarray(arrays)
+            yield Output(images, batch, dict(clock.seconds))
+
+    def parameters(self, job: Job) -> str:
+        """The text that a job's PNG carries."""
+        return png.parameters(job, self.manifest)
+
+    def close(self) -> None:
+        """Waits for the batch in progress, then frees the engines."""
+        with self._exclusive():
+            if self._stages:
+                self._stages.backend.close()
+            self._stages = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _batches(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
+        for _, alike in itertools.groupby(jobs, lambda job: job.batch_key):
+            while batch := list(itertools.islice(alike, self.manifest.limits.max_batch)):
+                yield batch
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if self._holder == threading.get_ident():
+            raise RequestError("a callback can't call or close its own pipeline; return False from it to cancel")
+        with self._lock:
+            self._holder = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._holder = None
+
+    @contextmanager
+    def _turn(self) -> Iterator[Stages]:
+        with self._exclusive():
+            if self._stages is None:
+                raise RequestError("this pipeline is closed; open a new one")
+            yield self._stages
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, stage: Stage) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] = time.perf_counter() - start
