@@ -1,0 +1,154 @@
+"""Writes ONNX graphs with tensor expressions.
+
+Nothing is traced, so no axis can be frozen by accident, every cast is where it was written,
+and a full-size stage is ready in seconds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+BOOL, FLOAT, INT32, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
+_TYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+Shape = Sequence[int | str]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a graph is spelled for its reader. Inputs and outputs are FP32 or INT32 in every dialect."""
+
+    precision: str = "fp32"
+    fused: bool = False
+    """Opset 23 operators, one kernel each in ONNX Runtime on CUDA. Other readers find the patterns themselves."""
+
+    @property
+    def name(self) -> str:
+        return self.precision + "-fused" * self.fused
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    graph: Graph
+    raw: ir.Value
+    dtype: ir.DataType
+
+    def op(self, kind: str, *others: Any, **attributes: Any) -> Value:
+        return self.graph.op(kind, self, *others, **attributes)
+
+    def _arithmetic(self, kind: str, other: Any) -> Value:
+        return self.op(kind, other if isinstance(other, Value) else self.graph.constant(other, self.dtype))
+
+    def __add__(self, other: Any) -> Value:
+        return self._arithmetic("Add", other)
+
+    def __sub__(self, other: Any) -> Value:
+        return self._arithmetic("Sub", other)
+
+    def __mul__(self, other: Any) -> Value:
+        return self._arithmetic("Mul", other)
+
+    def __truediv__(self, other: Any) -> Value:
+        return self._arithmetic("Div", other)
+
+    def __matmul__(self, other: Any) -> Value:
+        return self._arithmetic("MatMul", other)
+
+    def to(self, dtype: ir.DataType) -> Value:
+        return self if dtype == self.dtype else self.op("Cast", to=int(dtype), dtype=dtype)
+
+    def wide(self) -> Value:
+        return self.to(FLOAT)
+
+    def narrow(self) -> Value:
+        """At the precision of the graph's matrix products."""
+        return self.to(self.graph.dtype)
+
+    def reshape(self, *shape: int) -> Value:
+        """0 keeps the size of that axis."""
+        return self.op("Reshape", shape)
+
+    def transpose(self, *order: int) -> Value:
+        return self.op("Transpose", perm=order)
+
+    def unsqueeze(self, *axes: int) -> Value:
+        return self.op("Unsqueeze", axes)
+
+    def take(self, indices: Value | int, axis: int = 0) -> Value:
+        return self.op("Gather", indices, axis=axis)
+
+    def split(self, sizes: Sequence[int], axis: int = -1) -> list[Value]:
+        return self.graph.ops("Split", len(sizes), self, sizes, axis=axis)
+
+    def size(self, axis: int) -> Value:
+        """A vector of one element."""
+        return self.op("Shape", start=axis, end=axis + 1, dtype=INT64)
+
+
+class Graph:
+    def __init__(self, name: str, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.dtype = _TYPES[dialect.precision]
+        self._graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": 23 if dialect.fused else 22})
+        self._small: dict[tuple[Any, ...], Value] = {}
+
+    def input(self, name: str, shape: Shape, dtype: ir.DataType = FLOAT) -> Value:
+        raw = ir.Value(name=name, shape=ir.Shape(shape), type=ir.TensorType(dtype))
+        self._graph.inputs.append(raw)
+        return Value(self, raw, dtype)
+
+    def output(self, name: str, shape: Shape, value: Value, dtype: ir.DataType = FLOAT) -> None:
+        raw = value.to(dtype).raw
+        raw.name, raw.shape, raw.type = name, ir.Shape(shape), ir.TensorType(dtype)
+        self._graph.outputs.append(raw)
+
+    def constant(self, data: Any, dtype: ir.DataType) -> Value:
+        if not isinstance(data, torch.Tensor):
+            array = np.asarray(data).astype(dtype.numpy())
+            key = (dtype, array.shape, array.tobytes())
+            if key not in self._small:
+                self._small[key] = self._initializer(array, dtype)
+            return self._small[key]
+        return self._initializer(data.detach().float().contiguous().numpy().astype(dtype.numpy()), dtype)
+
+    def weight(self, data: torch.Tensor) -> Value:
+        """A matrix or kernel. The releases hold BF16, which an FP32 graph stores as it is and widens on load."""
+        if self.dtype == FLOAT and torch.equal(data.bfloat16().to(data.dtype), data):
+            return self.constant(data, ir.DataType.BFLOAT16).wide()
+        return self.constant(data, self.dtype)
+
+    def _initializer(self, array: np.ndarray, dtype: ir.DataType) -> Value:
+        name = f"constant_{len(self._graph.initializers)}"
+        tensor = ir.Tensor(array, dtype=dtype, name=name)
+        raw = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(dtype), const_value=tensor)
+        self._graph.register_initializer(raw)
+        return Value(self, raw, dtype)
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(
+        self, kind: str, count: int, *inputs: Any, dtype: ir.DataType | None = None, **attributes: Any
+    ) -> list[Value]:
+        """Plain integers and lists become INT64 constants. The results have the first input's type by default."""
+        values = [item if isinstance(item, Value) else self.constant(item, INT64) for item in inputs]
+        name = f"{kind}_{len(self._graph)}"
+        node = ir.node(kind, [value.raw for value in values], attributes, num_outputs=count, name=name)
+        for index, raw in enumerate(node.outputs):
+            raw.name = f"{name}.{index}"
+        self._graph.append(node)
+        return [Value(self, raw, dtype or values[0].dtype) for raw in node.outputs]
+
+    def concat(self, values: Sequence[Any], axis: int) -> Value:
+        return self.op("Concat", *values, axis=axis)
+
+    def save(self, path: Path, one_file: bool = False) -> None:
+        """Weights go to `<name>.data` beside the graph, where readers can map them."""
+        model = ir.Model(self._graph, ir_version=11 if self.dialect.fused else 10, producer_name="tsubu")
+        ir.save(model, path, external_data=None if one_file else f"{path.name}.data", size_threshold_bytes=1024)

@@ -1,0 +1,83 @@
+"""The decoder stage: the sampler's final state to RGB, through the VAE."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tsubu_export.errors import ReleaseError
+from tsubu_export.graphs import layers
+from tsubu_export.graphs.builder import FLOAT, Dialect, Graph, Value
+
+
+def decoder_graph(vae: Any, mean: Tensor, std: Tensor, dialect: Dialect) -> Graph:
+    """`vae` is Diffusers' `AutoencoderKL`. The pixels are not clamped: a clamp would hide NaN from the host."""
+    config, decoder = vae.config, vae.decoder
+    if config.act_fn not in ("silu", "swish") or set(config.up_block_types) - _UP_BLOCKS:
+        raise ReleaseError(
+            f"the VAE uses {config.act_fn} and {', '.join(sorted(set(config.up_block_types)))}; "
+            f"tsubu exports silu with {' and '.join(sorted(_UP_BLOCKS))}. Check --vae"
+        )
+    graph, channels = Graph("decoder", dialect), config.latent_channels
+    patches = graph.input("patches", ["images", "grid_height", "grid_width", 4 * channels])
+    patches = patches * std.repeat_interleave(4) + mean.repeat_interleave(4)
+    x = patches.transpose(0, 3, 1, 2).op("DepthToSpace", blocksize=2, mode="CRD").narrow()
+    if vae.post_quant_conv is not None:
+        x = _convolve(x, vae.post_quant_conv)
+    x = _convolve(x, decoder.conv_in)
+
+    middle = decoder.mid_block
+    x = _residual(x, middle.resnets[0])
+    for attention, resnet in zip(middle.attentions, middle.resnets[1:], strict=True):
+        x = _residual(x if attention is None else _attend(x, attention), resnet)
+    for block in decoder.up_blocks:
+        for index, resnet in enumerate(block.resnets):
+            x = _residual(x, resnet)
+            if hasattr(block, "attentions"):
+                x = _attend(x, block.attentions[index])
+        for upsampler in block.upsamplers or []:
+            x = _upsample(x, upsampler.conv)
+
+    x = _convolve(layers.silu(_group_norm(x, decoder.conv_norm_out)), decoder.conv_out)
+    graph.output("pixels", ["images", "height", "width", 3], x.transpose(0, 2, 3, 1).wide() * 0.5 + 0.5)
+    return graph
+
+
+_UP_BLOCKS = {"UpDecoderBlock2D", "AttnUpDecoderBlock2D"}
+
+
+def _convolve(x: Value, layer: nn.Conv2d) -> Value:
+    graph = x.graph
+    weight, bias = graph.weight(layer.weight), graph.constant(layer.bias, graph.dtype)
+    return x.narrow().op("Conv", weight, bias, pads=[*layer.padding] * 2)
+
+
+def _upsample(x: Value, layer: nn.Conv2d) -> Value:
+    """Nearest upsampling and a 3x3 convolution, as one 4x4 transposed convolution with 2.25 times fewer products."""
+    taps = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
+    kernel = torch.einsum("ay,bx,oiyx->ioab", taps, taps, layer.weight)
+    graph = x.graph
+    weight, bias = graph.weight(kernel), graph.constant(layer.bias, graph.dtype)
+    return x.op("ConvTranspose", weight, bias, strides=[2, 2], pads=[1] * 4)
+
+
+def _group_norm(x: Value, layer: nn.GroupNorm) -> Value:
+    graph, groups = x.graph, layer.num_groups
+    one, zero = graph.constant([1] * groups, FLOAT), graph.constant([0] * groups, FLOAT)
+    normed = x.wide().reshape(0, groups, -1).op("InstanceNormalization", one, zero, epsilon=layer.eps)
+    return normed.op("Reshape", x.op("Shape")) * layer.weight[:, None, None] + layer.bias[:, None, None]
+
+
+def _residual(x: Value, block: Any) -> Value:
+    y = _convolve(layers.silu(_group_norm(x, block.norm1)), block.conv1)
+    y = _convolve(layers.silu(_group_norm(y, block.norm2)), block.conv2)
+    return y + (x if block.conv_shortcut is None else _convolve(x, block.conv_shortcut))
+
+
+def _attend(x: Value, layer: Any) -> Value:
+    channels, count = layer.to_q.in_features, layer.heads
+    size = channels // count
+    tokens = _group_norm(x, layer.group_norm).narrow().reshape(0, channels, -1).transpose(0, 2, 1)
+    q, k, v = (layers.heads(layers.linear(tokens, part), size, count) for part in (layer.to_q, layer.to_k, layer.to_v))
+    mixed = layers.linear(layers.attention(q, k, v, size, count), layer.to_out[0])
+    return x + mixed.transpose(0, 2, 1).op("Reshape", x.op("Shape"))

@@ -1,0 +1,104 @@
+"""The conditioner and step stages.
+
+A call has B images and R rows: one row for each prompt or negative prompt that an image needs.
+The first T rows have text. The others stand for the empty prompt, whose single token makes its
+cross-attention a constant.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tsubu_export.graphs import dit as pieces
+from tsubu_export.graphs import layers
+from tsubu_export.graphs.builder import BOOL, FLOAT, INT32, INT64, Dialect, Graph, Shape, Value
+from tsubu_export.reference.dit import DiT
+from tsubu_export.reference.layers import rope_angles
+from tsubu_runtime.manifest import PATCH
+
+
+@dataclass(frozen=True)
+class EmptyPrompt:
+    global_text: Tensor  # [1, d]
+    cross_attention: list[Tensor]  # [1, 1, d] for each block
+
+    @classmethod
+    def of(cls, dit: DiT, hidden: Tensor) -> "EmptyPrompt":
+        valid = torch.ones(1, 1, dtype=torch.bool)
+        text, global_text = dit.text_conditioner(hidden, valid)
+        any_image = torch.zeros_like(text)
+        return cls(global_text, [block.cross_attention(any_image, text, valid) for block in pieces.blocks(dit)])
+
+
+def _memory_shape(dit: DiT) -> Shape:
+    """Cross-attention keys or values, with the heads of all blocks side by side."""
+    return ["prompts", len(pieces.blocks(dit)) * dit.spec.heads, "tokens", dit.spec.head_size]
+
+
+def conditioner_graph(dit: DiT, empty: EmptyPrompt, dialect: Dialect) -> Graph:
+    graph, spec = Graph("conditioner", dialect), dit.spec
+    hidden = graph.input("hidden", ["prompts", "tokens", spec.text_width])
+    valid = graph.input("valid", ["prompts", "tokens"])
+    micro = graph.input("micro", ["rows", 448])
+    times = graph.input("times", ["evaluations"])
+
+    prompts = hidden.size(0)
+    rows = graph.op("Range", 0, micro.size(0).op("Squeeze"), 1)
+    source = rows.op("Min", prompts)  # the empty prompt comes after the last text
+    text, global_text = pieces.adapt_text(dit, hidden, valid)
+    global_text = graph.concat([global_text, graph.constant(empty.global_text, FLOAT)], 0).take(source)
+    keys, values = zip(*pieces.keys_and_values(dit, text), strict=True)
+
+    graph.output("timeline", ["evaluations", spec.width], pieces.embed_time(dit, times))
+    graph.output("context", ["rows", spec.width], global_text + layers.mlp(micro, dit.micro_conditioner.mlp))
+    graph.output("keys", _memory_shape(dit), graph.concat(keys, 1))
+    graph.output("values", _memory_shape(dit), graph.concat(values, 1))
+    graph.output("text_bias", ["prompts", 1, 1, "tokens"], pieces.padding_bias(valid))
+    # The step gathers by these, so it has no shape arithmetic that a GPU library would leave to the CPU.
+    graph.output("text_rows", ["prompts"], graph.op("Range", 0, prompts.op("Squeeze"), 1), INT32)
+    graph.output("row_text", ["rows"], rows.op("Min", prompts - graph.constant(1, INT64)), INT32)
+    graph.output("has_text", ["rows"], rows.op("Less", prompts, dtype=BOOL))
+    return graph
+
+
+def step_graph(dit: DiT, empty: EmptyPrompt, boundary_mean: Tensor, dialect: Dialect) -> Graph:
+    graph, spec, stack = Graph("step", dialect), dit.spec, pieces.blocks(dit)
+    state_shape: Shape = ["images", "patches", 4 * spec.channels]
+    state, previous = graph.input("state", state_shape), graph.input("previous", state_shape)
+    time, coefficients = graph.input("time", [spec.width]), graph.input("coefficients", [6])
+    cos, sin = (graph.input(name, [1, 1, "patches", spec.head_size]) for name in ("cos", "sin"))
+    row_image = graph.input("row_image", ["rows"], INT32)
+    positive, negative = (graph.input(name, ["images"], INT32) for name in ("positive", "negative"))
+    guidance = graph.input("guidance", ["images"]).unsqueeze(1, 2)
+    context = graph.input("context", ["rows", spec.width])
+    keys, values = (
+        graph.input(name, _memory_shape(dit)).narrow().split([spec.heads] * len(stack), axis=1)
+        for name in ("keys", "values")
+    )
+    text_bias = graph.input("text_bias", ["prompts", 1, 1, "tokens"]).narrow()
+    text_rows, row_text = graph.input("text_rows", ["prompts"], INT32), graph.input("row_text", ["rows"], INT32)
+    has_text = graph.input("has_text", ["rows"]).unsqueeze(1, 2)
+    has_none = has_text * -1 + 1
+
+    def cross_attend(index: int, x: Value) -> Value:
+        read = pieces.read_text(dit, stack[index], x.take(text_rows), keys[index], values[index], text_bias)
+        return read.take(row_text).wide() * has_text + has_none * empty.cross_attention[index]
+
+    embedded = pieces.embed_patches(dit, state).take(row_image)
+    rows = pieces.transform(dit, embedded, context + time, cos, sin, cross_attend)
+    unconditional = rows.take(negative)
+    residual = unconditional + guidance * (rows.take(positive) - unconditional)
+
+    of_mean, of_state, of_residual, keep, advance, recall = coefficients.split([1] * 6)
+    velocity = of_mean * boundary_mean.repeat_interleave(4) + of_state * state + of_residual * residual
+    graph.output("next_state", state_shape, keep * state + advance * velocity + recall * previous)
+    graph.output("velocity", state_shape, velocity)
+    return graph
+
+
+def rope_inputs(width: int, height: int, head_size: int) -> dict[str, np.ndarray]:
+    """The step's `cos` and `sin` for one bucket."""
+    cos, sin = layers.rotation_tables(rope_angles(height // PATCH, width // PATCH, head_size)[None, None])
+    return {"cos": cos.numpy(), "sin": sin.numpy()}

@@ -1,0 +1,70 @@
+"""A release's PyTorch models, each loaded when it is first needed."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tsubu_export.reference.dit import DiT
+from tsubu_export.release import Release
+from tsubu_runtime.manifest import MAX_TOKENS
+from tsubu_runtime.text import tidy
+
+
+class Models:
+    def __init__(self, release: Release) -> None:
+        self.release = release
+        self.boundary_mean = torch.tensor(release.boundary_mean)
+        self.latents_mean, self.latents_std = torch.tensor(release.latents_mean), torch.tensor(release.latents_std)
+
+    @cached_property
+    def dit(self) -> DiT:
+        return self.release.load_dit()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.release.load_tokenizer()
+
+    @cached_property
+    def encoder(self) -> Any:
+        """In BF16, as the card loads it."""
+        return self.release.load_encoder()
+
+    @cached_property
+    def wide_encoder(self) -> Any:
+        """The same numbers in FP32, rounded RoPE frequencies included. It takes embeddings, not ids."""
+        return copy.deepcopy(self.encoder, {id(self.encoder.embed_tokens): torch.nn.Identity()}).float()
+
+    @cached_property
+    def vae(self) -> Any:
+        return self.release.load_vae()
+
+    @cached_property
+    def narrow_vae(self) -> Any:
+        return torch.nn.Module.bfloat16(copy.deepcopy(self.vae, {id(self.vae.encoder): torch.nn.Identity()}))
+
+    @cached_property
+    def empty_hidden(self) -> Tensor:
+        """[1, 1, width]"""
+        return self.encode(self.embed(self.tokenize(""))[None])
+
+    def tokenize(self, prompt: str) -> list[int]:
+        ids = self.tokenizer(tidy(prompt), add_special_tokens=False, verbose=False)["input_ids"]
+        return [*ids[: MAX_TOKENS - 1], self.tokenizer.eos_token_id]
+
+    def embed(self, ids: list[int]) -> Tensor:
+        return self.encoder.embed_tokens.weight[ids].float()
+
+    def encode(self, embeddings: Tensor, narrow: bool = False) -> Tensor:
+        """Unpadded prompts [B, L, width] to their hidden states, computed in FP32 or in BF16."""
+        encoder, inputs = (self.encoder, embeddings.bfloat16()) if narrow else (self.wide_encoder, embeddings)
+        return encoder(inputs_embeds=inputs, use_cache=False).last_hidden_state.float()
+
+    def decode(self, latent: Tensor, narrow: bool = False) -> Tensor:
+        """The sampler's final state to [B, H, W, 3], scaled to [0, 1] but not yet clamped."""
+        mean, std = (values.to(latent.device).view(-1, 1, 1) for values in (self.latents_mean, self.latents_std))
+        vae = self.narrow_vae if narrow else self.vae
+        pixels = vae.decode((latent * std + mean).to(torch.bfloat16 if narrow else torch.float32)).sample
+        return (pixels.float().permute(0, 2, 3, 1) + 1) / 2

@@ -1,0 +1,86 @@
+"""The card's recipe from prompts to the sampler's final state, in FP32 or as printed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tsubu_export.reference import sampler
+from tsubu_export.reference.models import Models
+from tsubu_runtime import noise
+from tsubu_runtime.jobs import Job
+from tsubu_runtime.manifest import PATCH
+
+
+def latent_shape(models: Models, width: int, height: int) -> tuple[int, int, int]:
+    return len(models.boundary_mean), 2 * height // PATCH, 2 * width // PATCH
+
+
+def starting_noise(models: Models, jobs: Sequence[Job]) -> Tensor:
+    shape = latent_shape(models, jobs[0].framing.width, jobs[0].framing.height)
+    return torch.from_numpy(np.stack([noise.randn(job.seed, shape) for job in jobs]))
+
+
+def size_scalars(jobs: Sequence[Job]) -> Tensor:
+    return torch.from_numpy(np.stack([job.framing.scalars() for job in jobs]))
+
+
+def encode_prompts(models: Models, prompts: Sequence[str], narrow: bool) -> tuple[Tensor, Tensor]:
+    """Hidden states and their validity mask, for a batch padded on the right."""
+    device = models.encoder.device
+    ids = [torch.tensor(models.tokenize(prompt), device=device) for prompt in prompts]
+    valid = pad_sequence([torch.ones_like(row, dtype=torch.bool) for row in ids], batch_first=True)
+    tokenizer = models.tokenizer
+    filler = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    embeddings = models.encoder.embed_tokens(pad_sequence(ids, batch_first=True, padding_value=filler))
+    encoder, inputs = (models.encoder, embeddings) if narrow else (models.wide_encoder, embeddings.float())
+    return encoder(inputs_embeds=inputs, attention_mask=valid, use_cache=False).last_hidden_state, valid
+
+
+def encode_jobs(models: Models, jobs: Sequence[Job], narrow: bool) -> list[tuple[Tensor, Tensor]]:
+    """The positive, then the negative conditioning."""
+    sides = [job.prompt.text for job in jobs], [job.negative_prompt.text for job in jobs]
+    return [encode_prompts(models, side, narrow) for side in sides]
+
+
+def denoise(models: Models, jobs: Sequence[Job], texts: Sequence[tuple[Tensor, Tensor]], narrow: bool) -> Tensor:
+    """Heun sampling of jobs that share a size, a step count and a guidance scale. `narrow` is BF16 autocast."""
+    device = texts[0][0].device
+    scalars = size_scalars(jobs).to(device)
+
+    def residual(state: Tensor, time: Tensor) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16, enabled=narrow):
+            positive, negative = (models.dit(state, time.expand(len(jobs)), *text, scalars) for text in texts)
+        return sampler.guide(positive, negative, jobs[0].guidance)
+
+    mean = models.boundary_mean.to(device).view(-1, 1, 1)
+    return sampler.heun(residual, starting_noise(models, jobs).to(device), mean, jobs[0].steps)
+
+
+def sample(models: Models, jobs: Sequence[Job], narrow: bool = False) -> Tensor:
+    return denoise(models, jobs, encode_jobs(models, jobs, narrow), narrow)
+
+
+class _WideKernels(TorchDispatchMode):
+    """BF16 products as FP32 products rounded once: the same arithmetic, with no need of a BF16 kernel."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def is_narrow(value: Any) -> bool:
+            return isinstance(value, Tensor) and value.dtype == torch.bfloat16
+
+        if func.overloadpacket.__name__ in ("convolution", "mm", "addmm", "bmm") and is_narrow(args[0]):
+            return func(*(value.float() if is_narrow(value) else value for value in args), **(kwargs or {})).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def narrow_on_any_processor() -> Iterator[None]:
+    """PyTorch's BF16 convolutions take many minutes on a processor without AVX-512."""
+    native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    with nullcontext() if native else _WideKernels():
+        yield
