@@ -1,0 +1,55 @@
+"""Releases and bundles that the tests share. Copy a bundle before changing it."""
+
+import os
+
+import huggingface_hub.constants
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps first-load receipts out of the user's cache, and model downloads in it."""
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_release(tmp_path_factory):
+    """`ReleaseOptions` for a random-weight toy release."""
+    from scripts.random_release import write_random_release
+    from tsubu_export.release import ReleaseOptions
+
+    root = write_random_release(tmp_path_factory.mktemp("release"), "tiny")
+    return ReleaseOptions("small", str(root), vae=str(root / "vae"))
+
+
+@pytest.fixture(scope="session")
+def models(tiny_release):
+    from tsubu_export.reference.models import Models
+    from tsubu_export.release import open_release
+
+    return Models(open_release(tiny_release))
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tiny_release, tmp_path_factory):
+    """The toy release, for the openvino and cpu back ends, with batches of up to 4."""
+    from tsubu_export.bundling.build import BuildOptions, build
+
+    out = tmp_path_factory.mktemp("tiny") / "bundle"
+    build(BuildOptions(tiny_release, out, backend="openvino", max_batch=4))
+    return out
+
+
+@pytest.fixture(scope="session")
+def demo_bundle(tmp_path_factory):
+    from tsubu_export.bundling.build import BuildOptions, build
+    from tsubu_export.release import ReleaseOptions
+
+    out = tmp_path_factory.mktemp("demo") / "bundle"
+    build(BuildOptions(ReleaseOptions("demo"), out, backend="openvino"))
+    return out

@@ -1,0 +1,1 @@
+"""From a loaded release to a published bundle."""

@@ -1,0 +1,176 @@
+"""Release to parts to manifest; then a check against PyTorch, and only then publication."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from tsubu_export import engines, graphs
+from tsubu_export.bundling import tables
+from tsubu_export.bundling.store import Destination, Report, Store
+from tsubu_export.bundling.targets import GPU_BACKENDS, Choice, choices
+from tsubu_export.errors import BuildError, VerificationError
+from tsubu_export.graphs.builder import Dialect
+from tsubu_export.reference.models import Models
+from tsubu_export.release import Release, ReleaseOptions, open_release
+from tsubu_export.verify.cases import Case, Cases
+from tsubu_export.verify.run import verify_quickly
+from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.errors import BackendError
+from tsubu_runtime.jobs import format_sizes, whole_number
+from tsubu_runtime.manifest import STAGES, Engine, Limits, Manifest, Model, Size, Stage, Target
+
+LARGEST_BATCH = 64
+logger = logging.getLogger("tsubu")
+StageFiles = dict[Stage, tuple[str, ...]]
+
+_DEPENDS_ON: dict[Stage, tuple[str, ...]] = {
+    "encoder": ("encoder",),
+    "conditioner": ("dit", "binding", "encoder", "tokenizer"),  # the empty prompt's encoding is built in
+    "step": ("dit", "binding", "encoder", "tokenizer"),
+    "decoder": ("vae",),
+}
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    release: ReleaseOptions
+    out: Path
+    backend: str = "auto"
+    precision: str = "auto"
+    max_batch: int = 8
+    gpu_arch: str | None = None
+
+
+def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
+    limits = Limits(max_batch=whole_number("--max-batch", options.max_batch, 1, LARGEST_BATCH))
+    *earlier, last = choices(options.backend, options.precision, options.gpu_arch)
+    report("Reading the release")
+    release = open_release(options.release)
+    sizes = _sizes(release, options.release.buckets)
+    with Store.open(options.out.expanduser(), report) as store:
+        builder = _Builder(store, Models(release), sizes, limits, report)
+        for choice in earlier:
+            try:
+                return builder.publish(choice)
+            except (BackendError, VerificationError) as error:
+                logger.warning("not using %s %s: %s", choice.backend, choice.precision, error)
+        try:
+            return builder.publish(last)
+        except VerificationError:
+            store.discard_unpublished()  # an engine may come out right when it is built again
+            raise
+
+
+def _sizes(release: Release, wanted: Sequence[Size] | None) -> list[Size]:
+    """The default comes first."""
+    if unknown := [size for size in wanted or () if size not in release.buckets]:
+        raise BuildError(
+            f"the model was not trained at {format_sizes(unknown)}; choose --buckets from {format_sizes(release.buckets)}"
+        )
+    return sorted(dict.fromkeys(wanted or release.buckets), key=lambda size: size != release.default_bucket)
+
+
+@dataclass
+class _Builder:
+    store: Store
+    models: Models
+    sizes: list[Size]
+    limits: Limits
+    report: Report
+
+    @cached_property
+    def cases(self) -> Cases:
+        return Cases(self.models, self.sizes, self.limits.max_batch)
+
+    @cached_property
+    def probes(self) -> list[Case]:
+        return list(self.cases.quick())
+
+    def publish(self, choice: Choice) -> Manifest:
+        manifest = self._manifest(choice)
+        if choice.support:
+            main, *others = manifest.targets
+            checked = main.model_copy(update={"verified_on": (choice.support.fingerprint(choice.precision),)})
+            manifest = manifest.model_copy(update={"targets": (checked, *others)})
+            if manifest != self.store.published():
+                self.report(f"Checking {choice.backend} {choice.precision} against PyTorch")
+                bundle = Bundle(self.store.folder, manifest)
+                for finding in verify_quickly(bundle, checked, self.models, self.cases, self.probes):
+                    if not finding.passed:
+                        raise VerificationError(
+                            f"{finding}. Nothing was published; try another --precision or --backend"
+                        )
+        self.store.publish(manifest)
+        return manifest
+
+    def _manifest(self, choice: Choice) -> Manifest:
+        store, models, release = self.store, self.models, self.models.release
+        digests = release.digests
+        store.files.clear()
+        text = store.part(
+            "text",
+            [digests["tokenizer"], digests["encoder"]],
+            "Writing the tokenizer and embeddings",
+            lambda to: tables.write_text(to, models),
+        )
+        constants = store.part(
+            "constants",
+            [release.boundary_mean, release.spec, self.sizes, self.limits],
+            "Writing the tables",
+            lambda to: tables.write_constants(to, models, self.sizes, self.limits),
+        )
+        targets = self._targets(choice)
+        probes = store.part(
+            "probes",
+            [digests, self.sizes[0], self.cases.oblong, self.limits],
+            "Running the PyTorch reference",
+            lambda to: tables.write_probes(to, self.probes),
+        )
+        source = to_jsonable_python(release.options)
+        model = Model(
+            name=release.name, snapshot=release.snapshot, hash=digests["dit"][:10], digests=digests, source=source
+        )
+        content: dict[str, Any] = text.content | constants.content | probes.content
+        return Manifest(model=model, limits=self.limits, targets=targets, files=dict(store.files), **content)
+
+    def _targets(self, choice: Choice) -> tuple[Target, ...]:
+        """The chosen one, then whatever else its files can serve. Every bundle runs on a CPU."""
+        portable = self._graphs(Dialect())
+        found = [
+            Target(backend="openvino", precision="fp32" if choice.precision == "fp32" else "bf16", stages=portable),
+            Target(backend="cpu", precision="fp32", stages=portable),
+        ]
+        if choice.backend in GPU_BACKENDS:
+            sources = self._graphs(Dialect(choice.precision, fused=choice.backend == "cuda"))
+            found.insert(0, Target(backend="cuda", precision=choice.precision, stages=sources))
+            if choice.engine:
+                plans = {stage: self._engine(stage, files, choice.engine) for stage, files in sources.items()}
+                found.insert(
+                    0, Target(backend="tensorrt", precision=choice.precision, stages=plans, engine=choice.engine)
+                )
+        return tuple(sorted(found, key=lambda target: target.backend != choice.backend))
+
+    def _graphs(self, dialect: Dialect) -> StageFiles:
+        return {stage: self._graph(stage, dialect) for stage in STAGES}
+
+    def _graph(self, stage: Stage, dialect: Dialect) -> tuple[str, ...]:
+        def write(to: Destination) -> None:
+            graphs.make_graph(stage, self.models, dialect).save(to.folder / f"{stage}.onnx")
+
+        depends_on = [self.models.release.digests[name] for name in _DEPENDS_ON[stage]]
+        doing = f"Exporting the {stage} ({dialect.precision})"
+        return tuple(sorted(self.store.part(f"{stage}-{dialect.name}", depends_on, doing, write).files))
+
+    def _engine(self, stage: Stage, source: tuple[str, ...], engine: Engine) -> tuple[str, ...]:
+        axes = engines.axis_ranges(stage, self.sizes, self.limits)
+
+        def write(to: Destination) -> None:
+            engines.build_engine(self.store.folder / source[0], to.folder / f"{stage}.plan", axes, engine)
+
+        doing = f"Building the {stage} engine for {engine.gpu_arch}"
+        return tuple(self.store.part(f"{stage}-{engine.gpu_arch}", [source, axes, engine], doing, write).files)

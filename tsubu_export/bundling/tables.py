@@ -1,0 +1,95 @@
+"""The parts of a bundle that are data: the tokenizer, constant tables and probes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer as RawTokenizer
+
+from tsubu_export import samplers
+from tsubu_export.bundling.store import Destination
+from tsubu_export.errors import ReleaseError
+from tsubu_export.graphs.denoiser import rope_inputs
+from tsubu_export.reference.models import Models
+from tsubu_export.verify.cases import Case
+from tsubu_runtime.manifest import Bucket, Limits, Probe, Sampler, Size, Table
+from tsubu_runtime.text import Tokenizer
+
+_AWKWARD_TEXT = (
+    "It's 2 CAFE\u0301S, \u5bcc\u58eb\u5c71 \u0939\u093f\u092e\u093e\u0932\u092f \U0001f98a<think> <|endoftext|>"
+)
+
+
+class TableFile:
+    """Appends arrays to one file, each on a 64-byte boundary."""
+
+    def __init__(self, destination: Destination, name: str) -> None:
+        self._path, self._name = destination.folder / name, f"{destination.prefix}/{name}"
+
+    def add(self, values: np.ndarray | torch.Tensor) -> Table:
+        tensor = torch.as_tensor(values).detach().contiguous()
+        with self._path.open("ab") as stream:
+            offset = stream.tell() + stream.write(bytes(-stream.tell() % 64))
+            stream.write(tensor.view(torch.uint8).numpy().data)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return Table.model_validate({"file": self._name, "offset": offset, "dtype": dtype, "shape": tensor.shape})
+
+
+def write_text(destination: Destination, models: Models) -> dict[str, Any]:
+    tokenizer, embeddings = models.tokenizer, models.encoder.embed_tokens.weight
+    if tokenizer.eos_token_id is None or max(tokenizer.get_vocab().values()) >= len(embeddings):
+        raise ReleaseError(
+            "the tokenizer has no end token, or more tokens than the encoder; download the release again"
+        )
+    # Transformers' tokenizer class can override the release's tokenizer.json, so the bundle gets what it arrives at.
+    raw = RawTokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    raw.no_padding()
+    raw.no_truncation()
+    path = destination.folder / "tokenizer.json"
+    path.write_text(raw.to_str(), encoding="utf-8")
+    if list(Tokenizer(path, tokenizer.eos_token_id)(_AWKWARD_TEXT).ids) != models.tokenize(_AWKWARD_TEXT):
+        raise ReleaseError(
+            "the tokenizer has settings that tokenizer.json can't express; check its tokenizer_config.json"
+        )
+    tables = TableFile(destination, "embeddings.bin")
+    return {
+        "tokenizer": f"{destination.prefix}/{path.name}",
+        "eos_id": tokenizer.eos_token_id,
+        "embeddings": tables.add(embeddings),
+        "empty_hidden": tables.add(models.empty_hidden[0]),
+    }
+
+
+def write_constants(destination: Destination, models: Models, sizes: Sequence[Size], limits: Limits) -> dict[str, Any]:
+    tables = TableFile(destination, "constants.bin")
+
+    def bucket(width: int, height: int) -> Bucket:
+        rope = rope_inputs(width, height, models.release.spec.head_size)
+        return Bucket(width=width, height=height, cos=tables.add(rope["cos"]), sin=tables.add(rope["sin"]))
+
+    def sampler(name: str, label: str) -> Sampler:
+        schedules = [samplers.schedule(name, steps) for steps in range(limits.min_steps, limits.max_steps + 1)]
+        starts = np.cumsum([0] * (limits.min_steps + 1) + [len(rows) for rows in schedules], dtype=np.int32)
+        return Sampler(label=label, rows=tables.add(np.concatenate(schedules)), starts=tables.add(starts))
+
+    return {
+        "boundary_mean": tables.add(models.boundary_mean),
+        "buckets": [bucket(*size) for size in sizes],
+        "samplers": {name: sampler(name, label) for name, label in samplers.LABELS.items()},
+    }
+
+
+def write_probes(destination: Destination, cases: Iterable[Case]) -> dict[str, Any]:
+    tables, written = TableFile(destination, "probes.bin"), dict[tuple[Any, ...], Table]()
+
+    def add(arrays: dict[str, np.ndarray]) -> dict[str, Table]:
+        keys = {name: (array.dtype, array.shape, array.tobytes()) for name, array in arrays.items()}
+        written.update({key: tables.add(arrays[name]) for name, key in keys.items() if key not in written})
+        return {name: written[key] for name, key in keys.items()}
+
+    probes = [
+        Probe(stage=case.stage, label=case.label, inputs=add(case.inputs), outputs=add(case.wide), limits=case.limits)
+        for case in cases
+    ]
+    return {"probes": probes}

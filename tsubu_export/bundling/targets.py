@@ -1,0 +1,61 @@
+"""Decides which back end and precision a build is for."""
+
+import re
+from dataclasses import dataclass
+
+from tsubu_export import engines
+from tsubu_export.errors import BuildError
+from tsubu_runtime.backends import Support, backend_class
+from tsubu_runtime.errors import BackendError
+from tsubu_runtime.manifest import BACKENDS, BackendName, Engine, Precision
+
+GPU_BACKENDS: tuple[BackendName, ...] = ("tensorrt", "cuda")
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: BackendName
+    precision: Precision
+    support: Support | None
+    """None when the build is for another machine's GPU."""
+    engine: Engine | None = None
+
+
+def choices(backend: str, precision: str, gpu_arch: str | None) -> list[Choice]:
+    """What to try, best first. Only `auto` gives more than one."""
+    if gpu_arch is not None:
+        if not re.fullmatch(r"sm\d{2,3}", gpu_arch):
+            raise BuildError(f"{gpu_arch!r} is not a GPU architecture; write its compute capability, such as sm89")
+        if backend not in ("auto", *GPU_BACKENDS):
+            raise BuildError(f"--gpu-arch doesn't apply to the {backend} back end; drop one of the two options")
+    found, reasons = [], []
+    for name in [name for name in (GPU_BACKENDS if gpu_arch else BACKENDS) if backend in ("auto", name)]:
+        try:
+            found += _for_backend(name, precision, gpu_arch)
+        except BackendError as error:
+            reasons.append(f"{name}: {error}")
+        if gpu_arch and (found or backend == "auto"):
+            break  # nothing is run here, so a missing TensorRT is an error and not a reason to settle for less
+    if not found:
+        hint = (
+            " To build for another machine's GPU, pass --gpu-arch." if backend in GPU_BACKENDS and not gpu_arch else ""
+        )
+        raise BuildError(f"nothing can be built here. {' | '.join(reasons)}.{hint}")
+    return found
+
+
+def _for_backend(name: BackendName, precision: str, gpu_arch: str | None) -> list[Choice]:
+    kind = backend_class(name)
+    try:
+        support: Support | None = kind.detect()
+    except BackendError:
+        if gpu_arch is None:
+            raise
+        support = None
+    if support and gpu_arch and support.gpu_arch != gpu_arch:
+        support = None
+    offered = support.precisions if support else kind.precisions_on(gpu_arch or "")
+    if precision != "auto" and precision not in offered:
+        raise BackendError(f"it has no {precision} on this device; use --precision {' or '.join(offered)}")
+    engine = engines.toolchain(gpu_arch) if name == "tensorrt" else None
+    return [Choice(name, each, support, engine) for each in offered if precision in ("auto", each)]

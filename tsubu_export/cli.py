@@ -1,0 +1,20 @@
+"""`tsubu-export`."""
+
+import os
+
+from tsubu_export.commands import build, inspect, onnx, verify
+from tsubu_runtime import console
+
+app = console.make_app()
+app.info.help = "Turns a tsubuDiT release into verified engines."
+app.info.no_args_is_help = False
+app.command()(build.build)
+app.command()(verify.verify)
+app.command()(inspect.inspect)
+app.command()(onnx.onnx)
+
+
+def main() -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice on speed is about code that only checks ours
+    console.launch(app)

@@ -1,0 +1,1 @@
+"""The subcommands of `tsubu-export`. They import PyTorch only once they run."""

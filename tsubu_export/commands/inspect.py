@@ -1,0 +1,79 @@
+"""`tsubu-export inspect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tsubu_export.commands import shared
+from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.manifest import MANIFEST
+
+
+def inspect(
+    place: Annotated[str | None, typer.Argument(help="A bundle, or a release's folder or hub id.")] = None,
+    model: shared.Model = "small",
+    buckets: shared.Buckets = "all",
+    source: shared.Source = None,
+    revision: shared.Revision = None,
+    snapshot: shared.Snapshot = None,
+    vae: shared.Vae = None,
+    vae_revision: shared.VaeRevision = None,
+    key_map: shared.KeyMap = None,
+    allow_missing_hashes: shared.AllowMissingHashes = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Describes a bundle, or a release and the role of each of its tensors."""
+    if place and _is_bundle(Path(place).expanduser()):
+        description = _describe(Bundle(place))
+    else:
+        shared.require_export_extra()
+        from tsubu_export.release import ReleaseOptions, open_release
+
+        sizes = shared.parse_buckets(buckets)
+        options = ReleaseOptions(
+            model, place or source, revision, snapshot, vae, key_map, sizes, vae_revision, allow_missing_hashes
+        )
+        description = open_release(options).describe()
+    if as_json:
+        shared.print_json(description)
+        return
+    binding = description.pop("binding", None)
+    shared.print_table(["", ""], [(name.replace("_", " "), _plain(value)) for name, value in description.items()])
+    if binding:
+        shared.print_table(["role", "tensor in the release"], binding.items())
+
+
+def _is_bundle(folder: Path) -> bool:
+    # A missing engines/small is a bundle that was never built, not a hub id to look up.
+    return (folder / MANIFEST).exists() or (folder / "parts").is_dir() or folder.parent.name == "engines"
+
+
+def _describe(bundle: Bundle) -> dict[str, Any]:
+    manifest = bundle.manifest
+    for name in manifest.files:
+        bundle.file(name)
+    return {
+        "bundle": str(bundle.folder),
+        "format": manifest.format,
+        "model": manifest.model.model_dump(include={"name", "snapshot", "hash"}),
+        "source": {name: value for name, value in manifest.model.source.items() if value},
+        "buckets": [f"{bucket.width}x{bucket.height}" for bucket in manifest.buckets],
+        "samplers": list(manifest.samplers),
+        "limits": manifest.limits.model_dump(),
+        "targets": [
+            target.model_dump(exclude={"stages"}, exclude_none=True) | {"verified": bool(target.verified_on)}
+            for target in manifest.targets
+        ],
+        "bytes": sum(file.size for file in manifest.files.values()),
+        "checksums": "ok",
+    }
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {_plain(item)}" for name, item in value.items() if item != ())
+    if isinstance(value, list | tuple):
+        return ("\n" if value and isinstance(value[0], dict) else " ").join(map(_plain, value))
+    return value if isinstance(value, str) else json.dumps(value)

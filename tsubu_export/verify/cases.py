@@ -1,0 +1,191 @@
+"""Inputs for each stage, with what PyTorch makes of them in FP32 and in BF16."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tsubu_export import samplers
+from tsubu_export.errors import ReleaseError
+from tsubu_export.graphs.denoiser import rope_inputs
+from tsubu_export.graphs.dit import blocks
+from tsubu_export.graphs.layers import MASKED
+from tsubu_export.reference import layers, recipe, sampler
+from tsubu_export.reference.models import Models
+from tsubu_runtime.backends import Arrays
+from tsubu_runtime.framing import Framing
+from tsubu_runtime.jobs import Job
+from tsubu_runtime.manifest import MAX_TOKENS, Precision, Size, Stage
+from tsubu_runtime.probes import distance
+from tsubu_runtime.rows import Rows, to_patches
+from tsubu_runtime.text import Prompt
+
+FP32_LIMIT = 1e-4
+"""Summing in another order moves an FP32 stage by about 1e-6, and TF32 or FP16 by about 1e-3. This lies between."""
+NARROW_FACTOR = 2
+"""A reduced-precision stage may be this many times as far from FP32 as PyTorch's BF16 is."""
+
+SHORT = "a red circle on a blue background"
+LONG = "a yellow square on a black background " * 20
+NEGATIVE = "a green triangle on a white background"
+_SCHEDULE = samplers.schedule("heun", 3)[1:]
+
+
+@dataclass(frozen=True)
+class Case:
+    stage: Stage
+    label: str
+    inputs: Arrays
+    wide: Arrays
+    narrow: Arrays
+
+    @cached_property
+    def limits(self) -> dict[Precision, dict[str, float]]:
+        if not all(np.isfinite(array).all() for array in (*self.wide.values(), *self.narrow.values())):
+            raise ReleaseError(f"the {self.stage} stage gives NaN in PyTorch itself; the release's weights are damaged")
+        own = {name: distance(self.narrow[name], wanted) for name, wanted in self.wide.items()}
+        reduced = {name: max(NARROW_FACTOR * value, FP32_LIMIT) for name, value in own.items()}
+        return {"fp32": dict.fromkeys(own, FP32_LIMIT), "fp16": reduced, "bf16": reduced}
+
+
+def twice(compute: Callable[[bool], dict[str, Tensor]]) -> tuple[Arrays, Arrays]:
+    """`compute` in FP32, then in BF16."""
+    with torch.no_grad():
+        wide = compute(False)
+        with recipe.narrow_on_any_processor():
+            narrow = compute(True)
+    first, second = ({name: t.float().contiguous().numpy() for name, t in result.items()} for result in (wide, narrow))
+    return first, second
+
+
+class Cases:
+    def __init__(self, models: Models, sizes: Sequence[Size], max_batch: int) -> None:
+        self._models, self._sizes, self._max_batch = models, sizes, max_batch
+        self.oblong = next((size for size in sizes if size[0] != size[1]), sizes[0])
+        self._hidden = cache(lambda ids: models.encode(models.embed(list(ids))[None])[0])
+        self._residuals: dict[tuple[Prompt, Framing, int], tuple[Arrays, Arrays]] = {}
+
+    def quick(self) -> Iterator[Case]:
+        """Each stage at its smallest and at an awkward shape."""
+        yield self._encoder([SHORT])
+        yield self._encoder([LONG, "a " * MAX_TOKENS])
+        yield from self._denoiser(self.jobs(self._sizes[0], 1), update=True)
+        yield from self._denoiser(self.jobs(self.oblong, min(3, self._max_batch)))
+        yield self._decoder(self.oblong)
+
+    def full(self) -> Iterator[Case]:
+        """Every bucket alone and in the largest batch, and every batch size."""
+        for prompts in ([""], [SHORT], [LONG, "a " * MAX_TOKENS], [LONG] * 2 * self._max_batch):
+            yield self._encoder(prompts)
+        first = self._sizes[0]
+        yield from self._denoiser([self.jobs(first, 2)[1]] * self._max_batch, update=True)  # the most text rows
+        for size in self._sizes:
+            for count in range(1, self._max_batch + 1) if size == first else sorted({1, self._max_batch}):
+                yield from self._denoiser(self.jobs(size, count))
+            yield self._decoder(size)
+
+    def jobs(self, size: Size, count: int, steps: int = 28) -> list[Job]:
+        """In turn: a short prompt; a long one with a negative prompt and a crop; one without guidance."""
+
+        def prompt(text: str) -> Prompt:
+            return Prompt(text, tuple(self._models.tokenize(text)), 0)
+
+        plain = Job(prompt(SHORT), prompt(""), Framing(*size, *size), steps, "heun", 4.0, 1)
+        cropped = Framing(*size, 3 * size[0], 2 * size[1], left=size[0] // 4)
+        kinds = [
+            plain,
+            replace(plain, prompt=prompt(LONG), negative_prompt=prompt(NEGATIVE), framing=cropped, seed=2),
+            replace(plain, prompt=prompt(NEGATIVE), guidance=1.0, seed=3),
+        ]
+        return list(itertools.islice(itertools.cycle(kinds), count))
+
+    def _encoder(self, prompts: list[str]) -> Case:
+        models = self._models
+        embeddings = torch.stack([models.embed(models.tokenize(prompt)) for prompt in prompts])
+        label = "batch {}, {} tokens".format(*embeddings.shape)
+        results = twice(lambda narrow: {"hidden": models.encode(embeddings, narrow)})
+        return Case("encoder", label, {"embeddings": embeddings.numpy()}, *results)
+
+    def _decoder(self, size: Size) -> Case:
+        latent = recipe.starting_noise(self._models, self.jobs(size, 1))
+        results = twice(lambda narrow: {"pixels": self._models.decode(latent, narrow)})
+        return Case("decoder", "{}x{}".format(*size), {"patches": to_patches(latent.numpy())}, *results)
+
+    def _denoiser(self, jobs: list[Job], update: bool = False) -> Iterator[Case]:
+        """The conditioner, then the step on PyTorch's conditions."""
+        models, rows, framing = self._models, Rows.of(jobs), jobs[0].framing
+        inputs = rows.conditioner_inputs({p.ids: self._hidden(p.ids).numpy() for p in rows.texts}, _SCHEDULE[:, 0])
+        label = f"{framing.width}x{framing.height}, batch {len(jobs)}, {int(inputs['valid'].sum(1).max())} tokens"
+        scalars = recipe.size_scalars([jobs[image] for image in rows.routing["row_image"]])
+        conditions = twice(lambda narrow: self._conditions(inputs, scalars, narrow))
+        yield Case("conditioner", label, inputs, *conditions)
+
+        prompts, count, valid = len(rows.texts), len(scalars), inputs["valid"]
+        state = to_patches(recipe.starting_noise(models, jobs).numpy()).reshape(
+            len(jobs), -1, 4 * len(models.boundary_mean)
+        )
+        inputs = conditions[0] | rows.routing | rope_inputs(framing.width, framing.height, models.dit.spec.head_size)
+        inputs |= {
+            "state": state,
+            "previous": np.ascontiguousarray(state[:, ::-1]),
+            "time": inputs.pop("timeline")[0],
+            "text_bias": (1 - valid[:, None, None]) * np.float32(MASKED),
+            "text_rows": np.arange(prompts, dtype=np.int32),
+            "row_text": np.minimum(np.arange(count, dtype=np.int32), prompts - 1),
+            "has_text": (np.arange(count) < prompts).astype(np.float32),
+        }
+        guided = [np.stack([self._guided(job, narrow) for job in jobs]).reshape(state.shape) for narrow in (0, 1)]
+        # The residual alone, which the state would otherwise drown.
+        alone = np.array([0, 0, 1, 0, 1, 0], np.float32)
+        yield Case("step", label, inputs | {"coefficients": alone}, {"velocity": guided[0]}, {"velocity": guided[1]})
+        if update:
+            # The sampler's arithmetic alone, which has to be FP32 at every precision.
+            row = np.array([0.8, -0.3, 0, 1.1, 0.7, -0.2], np.float32)
+            velocity = row[0] * models.boundary_mean.numpy().repeat(4) + row[1] * state
+            exact = {
+                "velocity": velocity,
+                "next_state": row[3] * state + row[4] * velocity + row[5] * inputs["previous"],
+            }
+            yield Case("step", "the FP32 update", inputs | {"coefficients": row}, exact, exact)
+
+    def _conditions(self, inputs: Arrays, scalars: Tensor, narrow: bool) -> dict[str, Tensor]:
+        dit, valid = self._models.dit, torch.from_numpy(inputs["valid"]).bool()
+        with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+            text, global_text = dit.text_conditioner(torch.from_numpy(inputs["hidden"]), valid)
+            _, empty = dit.text_conditioner(self._models.empty_hidden, torch.ones(1, 1, dtype=torch.bool))
+            global_text = torch.cat([global_text, empty.expand(len(scalars) - len(text), -1)])
+            pairs = [layers.split_heads(b.cross_attention.key_value(text), 2, dit.spec.heads) for b in blocks(dit)]
+            return {
+                "timeline": dit.time_conditioner(torch.from_numpy(inputs["times"])),
+                "context": global_text + dit.micro_conditioner(scalars),
+                "keys": torch.cat([layers.rms_norm(key) for key, _ in pairs], 1),
+                "values": torch.cat([value for _, value in pairs], 1),
+            }
+
+    def _guided(self, job: Job, narrow: int) -> np.ndarray:
+        positive, negative = (
+            torch.from_numpy(self._residual(prompt, job)[narrow]["residual"])
+            for prompt in (job.prompt, job.prompt if job.guidance == 1 else job.negative_prompt)
+        )
+        return to_patches(sampler.guide(positive, negative, job.guidance).numpy())
+
+    def _residual(self, prompt: Prompt, job: Job) -> tuple[Arrays, Arrays]:
+        """One row on its own, through the unabridged DiT."""
+        dit, key = self._models.dit, (prompt, job.framing, job.seed)
+
+        def compute(narrow: bool) -> dict[str, Tensor]:
+            hidden = self._hidden(prompt.ids)[None]
+            valid = torch.ones(hidden.shape[:2], dtype=torch.bool)
+            text, global_text = dit.text_conditioner(hidden, valid)
+            time = dit.time_conditioner(torch.from_numpy(_SCHEDULE[:1, 0].copy()))
+            condition = time + global_text + dit.micro_conditioner(recipe.size_scalars([job]))
+            with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+                return {"residual": dit.denoise(recipe.starting_noise(self._models, [job]), condition, text, valid)}
+
+        if key not in self._residuals:
+            self._residuals[key] = twice(compute)
+        return self._residuals[key]

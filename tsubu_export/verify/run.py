@@ -1,0 +1,78 @@
+"""The quick check that `build` makes, and the full one of `verify`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tsubu_export.reference.models import Models
+from tsubu_export.verify.cases import Case, Cases
+from tsubu_export.verify.compare import Finding, compare
+from tsubu_export.verify.pictures import Trial
+from tsubu_runtime import BackendError, Pipeline
+from tsubu_runtime.backends import Backend, backend_class
+from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.manifest import Target
+from tsubu_runtime.selection import find_target
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Back ends that can't run here, and why."""
+    pictures: list[tuple[str, np.ndarray, np.ndarray]] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.findings) and all(self.findings)
+
+
+def verify_quickly(
+    bundle: Bundle, target: Target, models: Models, cases: Cases, probes: Sequence[Case]
+) -> list[Finding]:
+    backend = backend_class(target.backend)(bundle, target)
+    with Pipeline(bundle, backend) as pipe:
+        findings = [finding for case in probes for finding in compare(case, backend)]
+        if all(findings):
+            findings.append(Trial.of(models, cases.jobs(cases.oblong, 1, steps=3), "latent").run(pipe)[0])
+    return findings
+
+
+def verify(
+    bundle: Bundle, models: Models, backend: str = "all", report: Callable[[str], None] = lambda _: None
+) -> Verdict:
+    """`all` takes every back end of the bundle that this machine has."""
+    manifest, verdict = bundle.manifest, Verdict()
+    for name in manifest.files:
+        bundle.file(name)
+    sizes = [(bucket.width, bucket.height) for bucket in manifest.buckets]
+    cases = Cases(models, sizes, manifest.limits.max_batch)
+    with ExitStack() as stack:
+        running: list[tuple[Backend, Pipeline]] = []
+        for target in manifest.targets if backend == "all" else [find_target(bundle, backend)]:
+            kind = backend_class(target.backend)
+            try:
+                kind.detect()
+            except BackendError as error:
+                verdict.skipped[target.backend] = str(error)
+                continue
+            report(f"Loading {target.backend}")
+            loaded = kind(bundle, target)
+            running.append((loaded, stack.enter_context(Pipeline(bundle, loaded))))
+        if not running:
+            raise BackendError(" | ".join(f"{name}: {reason}" for name, reason in verdict.skipped.items()))
+
+        for case in cases.full():
+            report(f"Checking the {case.stage}: {case.label}")
+            verdict.findings += [finding for loaded, _ in running for finding in compare(case, loaded)]
+        for size, count in ((sizes[0], 1), (cases.oblong, 3)):
+            report("Checking whole pictures: {}x{}".format(*size))
+            trial = Trial.of(models, cases.jobs(size, count), "np")
+            for _, pipe in running:
+                finding, result = trial.run(pipe)
+                verdict.findings.append(finding)
+                caption = f"{pipe.backend} {pipe.precision}"
+                verdict.pictures += [(caption, *pair) for pair in zip(trial.wide, result, strict=True)]
+    return verdict
