@@ -47,7 +47,8 @@ class OpenVino(Backend):
 
     def run(self, stage: Stage, inputs: Arrays) -> Arrays:
         outputs = self._requests[stage].infer(inputs, share_inputs=False)
-        return {port.any_name: array for port, array in outputs.items()}
+        # An output also inherits the names of nodes fused into it, which start with their operator's capital.
+        return {name: array for port, array in outputs.items() for name in port.names if name.islower()}
 
     def close(self) -> None:
         self._requests.clear()
