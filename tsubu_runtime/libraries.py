@@ -37,3 +37,7 @@ def openvino() -> Any:
             return require("openvino", "cpu")
         finally:
             del sys.modules[_CONVERTER]
+
+
+def cuda_driver() -> Any:
+    return require("cuda.bindings.driver", "gpu")
