@@ -1,0 +1,196 @@
+"""Shares one pipeline between the tasks of an asyncio service, and batches what they ask for."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from tsubu_runtime.errors import Cancelled, NumericalError, RequestError, TsubuError
+from tsubu_runtime.jobs import Job, whole_number
+from tsubu_runtime.pipeline import Output, OutputType, Pipeline
+
+MAX_QUEUE = 64
+_FAILURES_WHEN_BROKEN = 3
+
+
+class QueueFull(TsubuError):
+    """Nothing of the request was queued."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        """Seconds that the last batch took: about when there will be room."""
+
+
+class Unavailable(TsubuError):
+    """Work came before the start or after the close."""
+
+
+@dataclass(eq=False)
+class _Request:
+    output_type: OutputType
+    size: int
+    queued_at: float = field(default_factory=time.perf_counter)
+    images: dict[int, Any] = field(default_factory=dict)
+    timings: Counter[str] = field(default_factory=Counter)
+    outcome: Future[None] = field(default_factory=Future)
+    """Never marked as running, so that the caller can cancel it at any time."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Picture:
+    request: _Request
+    index: int
+    job: Job
+
+    @property
+    def key(self) -> object:
+        return self.job.batch_key, self.request.output_type
+
+
+class Batcher:
+    """Runs the oldest waiting picture, together with those that can share its engine calls.
+
+    Nothing waits for company: a batch is what gathered while the one before ran. The engine has a thread of its own,
+    which goes from batch to batch without the event loop. Cancelling a task cancels its pictures.
+    """
+
+    def __init__(
+        self,
+        pipe: Pipeline,
+        *,
+        max_queue: int = MAX_QUEUE,
+        max_batch: int | None = None,
+        on_batch: Callable[[Output], None] | None = None,
+    ) -> None:
+        """`max_queue` counts pictures, waiting or running. `on_batch` runs on the engine's thread: keep it short."""
+        limits = pipe.manifest.limits
+        max_batch = limits.max_batch if max_batch is None else max_batch
+        self.max_queue = whole_number("max_queue", max_queue, 1, limits.max_images)
+        self.max_batch = whole_number("max_batch", max_batch, 1, limits.max_batch)
+        self._pipe, self._on_batch = pipe, on_batch
+        self._engine = ThreadPoolExecutor(1, "tsubu-engine")
+        self._lock = threading.Lock()
+        self._pictures: list[_Picture] = []  # oldest first; each stays until it is made or its request ends
+        self._working = self._closed = False
+        self._failures, self._batch_seconds = 0, 0.0
+
+    @property
+    def pending(self) -> int:
+        """Pictures waiting or running."""
+        return len(self._pictures)
+
+    @property
+    def broken(self) -> bool:
+        """Whether the engine fails run after run, as it does once a GPU is lost. Only a new process mends that."""
+        return self._failures >= _FAILURES_WHEN_BROKEN
+
+    async def __call__(
+        self,
+        prompt: str | Sequence[str],
+        negative_prompt: str | Sequence[str] | None = "",
+        *,
+        output_type: OutputType = "pil",
+        **settings: Any,
+    ) -> Output:
+        """Takes a `Pipeline`'s arguments, but for the callback."""
+        jobs = await asyncio.to_thread(self._pipe.plan, prompt, negative_prompt, **settings)
+        return await self.run(jobs, output_type)
+
+    async def run(self, jobs: Sequence[Job], output_type: OutputType = "pil") -> Output:
+        """Runs jobs from `Pipeline.plan`. The timings are those of the batches that they were in, and `queue`."""
+        request = _Request(output_type, len(jobs))
+        self._admit([_Picture(request, index, job) for index, job in enumerate(jobs)])
+        try:
+            await asyncio.wrap_future(request.outcome)
+        finally:
+            request.outcome.cancel()
+            self._forget(lambda picture: picture.request is request)
+        images = [request.images[index] for index in range(len(jobs))]
+        timings = {"queue": time.perf_counter() - request.queued_at - request.timings.total(), **request.timings}
+        return Output(images if output_type == "pil" else np.stack(images), list(jobs), timings)
+
+    async def aclose(self) -> None:
+        """Refuses new work, and waits for what was accepted. The pipeline stays open."""
+        with self._lock:
+            self._closed = True
+        await asyncio.to_thread(self._engine.shutdown)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _admit(self, pictures: list[_Picture]) -> None:
+        if not 1 <= len(pictures) <= self.max_queue:
+            raise RequestError(f"a request may have 1 to {self.max_queue} pictures, not {len(pictures)}; split it")
+        with self._lock:
+            if self._closed:
+                raise Unavailable("the service is shutting down; try again shortly")
+            if self.pending + len(pictures) > self.max_queue:
+                message = f"the queue holds {self.pending} of its {self.max_queue} pictures; try again shortly"
+                raise QueueFull(message, self._batch_seconds)
+            self._pictures += pictures
+            if not self._working:
+                self._working = True
+                self._engine.submit(self._work)
+
+    def _forget(self, gone: Callable[[_Picture], bool]) -> None:
+        with self._lock:
+            self._pictures = [picture for picture in self._pictures if not gone(picture)]
+
+    def _next_batch(self) -> list[_Picture]:
+        with self._lock:
+            wanted = [picture for picture in self._pictures if not picture.request.outcome.done()]
+            self._working = bool(wanted)
+        return [picture for picture in wanted if picture.key == wanted[0].key][: self.max_batch]
+
+    def _work(self) -> None:
+        while batch := self._next_batch():
+            self._run(batch)
+
+    def _run(self, batch: list[_Picture]) -> None:
+        requests = list(dict.fromkeys(picture.request for picture in batch))
+
+        def still_wanted(*_: int) -> bool:
+            return not all(request.outcome.done() for request in requests)
+
+        if not still_wanted():
+            return
+        try:
+            output = self._pipe.run([picture.job for picture in batch], requests[0].output_type, still_wanted)
+            if self._on_batch:
+                self._on_batch(output)
+        except Cancelled:
+            return
+        except Exception as error:
+            if len(batch) == 1:
+                self._failures += not isinstance(error, NumericalError | RequestError)
+                with contextlib.suppress(InvalidStateError):  # the caller has just left
+                    requests[0].outcome.set_exception(error)
+                return
+        else:
+            self._deliver(batch, requests, output)
+            return
+        # One picture's NaN, or too little memory for so many, fails them all. Alone, each meets only its own fate.
+        for picture in batch:
+            self._run([picture])
+
+    def _deliver(self, batch: list[_Picture], requests: list[_Request], output: Output) -> None:
+        self._failures, self._batch_seconds = 0, sum(output.timings.values())
+        self._forget(batch.__contains__)
+        for picture, image in zip(batch, output.images, strict=True):
+            picture.request.images[picture.index] = image
+        for request in requests:
+            request.timings.update(output.timings)
+            if len(request.images) == request.size:
+                with contextlib.suppress(InvalidStateError):
+                    request.outcome.set_result(None)

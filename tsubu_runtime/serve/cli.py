@@ -1,0 +1,53 @@
+"""`tsubu-serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tsubu_runtime import console, libraries
+from tsubu_runtime.batching import MAX_QUEUE
+from tsubu_runtime.pipeline import Pipeline
+
+app = console.make_app()
+
+
+@app.command()
+def serve(
+    engines: Annotated[Path | None, typer.Option(help="The bundle. Default: the best one under ./engines.")] = None,
+    backend: Annotated[str, typer.Option(help="auto, tensorrt, cuda, openvino or cpu.")] = "auto",
+    host: Annotated[str, typer.Option(help="Any but loopback needs TSUBU_API_KEY or --allow-anonymous.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    max_queue: Annotated[int, typer.Option(min=1, help="Pictures waiting or running; past it, 429.")] = MAX_QUEUE,
+    max_batch: Annotated[int | None, typer.Option(min=1, help="Pictures in a batch. Default: the bundle's.")] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="With no API key, answer anyone who can reach the address.")
+    ] = False,
+) -> None:
+    """Serves OpenAI's images API. With TSUBU_API_KEY set, clients must send that key."""
+    for module in ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn"):
+        libraries.require(module, "serve")
+    from tsubu_runtime.serve.middleware import access_log
+    from tsubu_runtime.serve.server import Server, listen
+    from tsubu_runtime.serve.service import Service, Settings
+
+    lines = logging.StreamHandler()
+    lines.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    access_log.addHandler(lines)
+    access_log.setLevel(logging.INFO)
+
+    with listen(host, port, allow_anonymous) as listener:
+        service = Service(Settings(engines, backend, max_queue, max_batch, allow_anonymous))
+        address, port, *_ = listener.getsockname()
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        console.errors.print(f"loading {service.bundle.folder} for {url}")
+
+        def announce(pipe: Pipeline) -> None:
+            console.errors.print(f"ready at {url}, on {pipe.backend} ({pipe.precision}, {pipe.device})")
+
+        Server(service, announce).run([listener])
+
+
+def main() -> None:
+    console.launch(app)

@@ -1,0 +1,93 @@
+"""The bodies of OpenAI's images API, with the fields that diffusion servers add."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_IMAGES = 10
+Format = Literal["png", "jpeg", "webp"]
+_NoEffect = Annotated[str | None, Field(description="Accepted for OpenAI's clients. It has no effect.")]
+
+
+class ImageRequest(BaseModel):
+    """Null means the default. An unknown field is refused: a misspelt one would give another picture than was meant."""
+
+    model_config = ConfigDict(
+        strict=True, extra="forbid", json_schema_extra={"examples": [{"prompt": "a red fox", "seed": 1}]}
+    )
+
+    prompt: str
+    model: str | None = Field(None, description="Any name but that of another tsubuDiT model gets the loaded one.")
+    n: int = Field(1, ge=1, le=MAX_IMAGES)
+    size: str = Field("auto", description="WIDTHxHEIGHT, one of the sizes in /v1/models. `auto` is the first.")
+    response_format: Literal["b64_json", "url"] = Field("b64_json", description="`url` gives a data: URL.")
+    output_format: Format = "png"
+    output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP.")
+    stream: bool = Field(False, description="Gives one `image_generation.completed` event for each picture.")
+
+    seed: int | None = Field(None, description="Picture i uses seed + i. Default: a random one.")
+    negative_prompt: str | None = None
+    num_inference_steps: int | None = Field(None, description="Default: 28.")
+    guidance_scale: float | None = Field(None, description="Default: 4.")
+    sampler: str | None = Field(None, description="heun (the default), euler or multistep.")
+    original_size: list[int] | None = Field(None, description="[height, width] before any crop.")
+    crops_coords_top_left: list[int] | None = Field(None, description="[top, left].")
+
+    background: Literal["auto", "opaque"] = Field("auto", description="The model can't draw transparency.")
+    partial_images: int = Field(0, ge=0, le=3, description="Accepted, but only finished pictures are sent.")
+    complexity: _NoEffect = None
+    moderation: _NoEffect = None
+    quality: _NoEffect = None
+    safety_identifier: _NoEffect = None
+    style: _NoEffect = None
+    user: _NoEffect = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_json_means_it(cls, body: Any) -> Any:
+        """Null is absent, and 28.0 is 28 as long as a float holds it exactly."""
+        if not isinstance(body, dict):
+            return body
+        whole = {name: int(v) for name, v in body.items() if isinstance(v, float) and v.is_integer() and abs(v) < 2**53}
+        return {name: value for name, value in body.items() if value is not None} | whole
+
+
+class Picture(BaseModel):
+    b64_json: str | None = None
+    url: str | None = None
+    seed: int = Field(description="Makes this picture again.")
+    truncated: bool = Field(description="Whether the prompt or the negative prompt was too long to be read in full.")
+
+
+class ImageResponse(BaseModel):
+    created: int
+    model: str
+    size: str
+    output_format: Format
+    background: Literal["opaque"] = "opaque"
+    data: list[Picture]
+    timings: dict[str, float] = Field(description="Seconds in the queue, in each stage and in image encoding.")
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "tsubu"
+    sizes: list[str] = Field(description="The first is the default.")
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorResponse(BaseModel):
+    error: Error

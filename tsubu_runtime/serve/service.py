@@ -1,0 +1,70 @@
+"""One bundle's life in a server: load, warm up, make pictures, drain."""
+
+import asyncio
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tsubu_runtime.batching import MAX_QUEUE, Batcher, Unavailable
+from tsubu_runtime.bundle import Bundle, find_bundle
+from tsubu_runtime.jobs import Job, Planner
+from tsubu_runtime.pipeline import Output, Pipeline
+from tsubu_runtime.serve.metrics import Metrics
+
+KEY_VARIABLE = "TSUBU_API_KEY"
+
+
+@dataclass(frozen=True)
+class Settings:
+    engines: Path | None = None
+    backend: str = "auto"
+    max_queue: int = MAX_QUEUE
+    max_batch: int | None = None
+    allow_anonymous: bool = False
+
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+
+def api_key() -> str:
+    """Empty when there is none. It is no setting, so that it stays out of command lines and config files."""
+    return os.environ.get(KEY_VARIABLE, "").strip()
+
+
+class Service:
+    """Requests can be checked as soon as it exists, and run between `start` and `drain`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.bundle = Bundle(settings.engines or find_bundle())
+        self.plan = Planner(self.bundle)
+        self.metrics = Metrics(lambda: self._batcher.pending if self._batcher else 0)
+        self._batcher: Batcher | None = None
+        self._draining = False
+
+    @property
+    def ready(self) -> bool:
+        return self._batcher is not None and not self._draining
+
+    @property
+    def alive(self) -> bool:
+        return not (self._batcher and self._batcher.broken)
+
+    async def start(self) -> Pipeline:
+        settings = self.settings
+        pipe = await asyncio.to_thread(Pipeline, self.bundle, settings.backend)
+        batcher = Batcher(
+            pipe, max_queue=settings.max_queue, max_batch=settings.max_batch, on_batch=self.metrics.record_batch
+        )
+        await asyncio.to_thread(pipe, "warm-up", num_inference_steps=pipe.manifest.limits.min_steps, seed=0)
+        self._batcher = batcher
+        return pipe
+
+    async def run(self, jobs: list[Job]) -> Output:
+        if self._batcher is None:
+            raise Unavailable("the model is still loading; try again shortly")
+        return await self._batcher.run(jobs)
+
+    async def drain(self) -> None:
+        self._draining = True
+        if self._batcher:
+            await self._batcher.aclose()
