@@ -12,15 +12,21 @@ logger = logging.getLogger("tsubu")
 
 
 def find_target(bundle: Bundle, name: str) -> Target:
+    """The back end's first target at a precision that this machine has."""
     if name not in BACKENDS:
         raise RequestError(f"there is no back end {name!r}; choose from auto, {', '.join(BACKENDS)}")
-    for target in bundle.manifest.targets:
-        if target.backend == name:
+    support = backend_class(name).detect()
+    built = [target for target in bundle.manifest.targets if target.backend == name]
+    for target in built:
+        if target.precision in support.precisions or target.engine:  # an engine explains its own mismatch
             return target
-    backend_class(name).detect()  # a missing GPU or library is the more useful news
-    raise BackendError(
-        f"{bundle.folder} has no files for {name}; rebuild it with `tsubu-export build --backend {name}`"
-    )
+    lacking = f"no {' or '.join(support.precisions)} files" if built else "no files"
+    raise BackendError(f"{bundle.folder} has {lacking} for {name}; run `tsubu-export build --backend {name}` here")
+
+
+def backends_of(bundle: Bundle) -> list[str]:
+    """Fastest first."""
+    return list(dict.fromkeys(target.backend for target in bundle.manifest.targets))
 
 
 def choose_backend(bundle: Bundle, name: str) -> Backend:
@@ -28,11 +34,11 @@ def choose_backend(bundle: Bundle, name: str) -> Backend:
     if name != "auto":
         return _open(bundle, find_target(bundle, name))
     failures: list[str] = []
-    for target in bundle.manifest.targets:
+    for candidate in backends_of(bundle):
         try:
-            backend = _open(bundle, target)
+            backend = _open(bundle, find_target(bundle, candidate))
         except BackendError as error:
-            failures.append(f"{target.backend}: {error}")
+            failures.append(f"{candidate}: {error}")
             continue
         for failure in failures:
             logger.warning("using %s, not %s", backend.name, failure)

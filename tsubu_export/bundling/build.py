@@ -139,21 +139,19 @@ class _Builder:
         return Manifest(model=model, limits=self.limits, targets=targets, files=dict(store.files), **content)
 
     def _targets(self, choice: Choice) -> tuple[Target, ...]:
-        """The chosen one, then whatever else its files can serve. Every bundle runs on a CPU."""
+        """The chosen one, then whatever else its files can serve. Every bundle has FP32 graphs for any processor."""
+        sources = self._graphs(Dialect(choice.precision, fused=choice.backend == "cuda"))
+        stages = sources
+        if choice.engine:
+            stages = {stage: self._engine(stage, files, choice.engine) for stage, files in sources.items()}
+        found = [Target(backend=choice.backend, precision=choice.precision, stages=stages, engine=choice.engine)]
+        if choice.engine:
+            found.append(Target(backend="cuda", precision=choice.precision, stages=sources))
+            if choice.precision == "bf16":
+                found.append(Target(backend="openvino", precision="bf16", stages=sources))
         portable = self._graphs(Dialect())
-        found = [
-            Target(backend="openvino", precision="fp32" if choice.precision == "fp32" else "bf16", stages=portable),
-            Target(backend="cpu", precision="fp32", stages=portable),
-        ]
-        if choice.backend in GPU_BACKENDS:
-            sources = self._graphs(Dialect(choice.precision, fused=choice.backend == "cuda"))
-            found.insert(0, Target(backend="cuda", precision=choice.precision, stages=sources))
-            if choice.engine:
-                plans = {stage: self._engine(stage, files, choice.engine) for stage, files in sources.items()}
-                found.insert(
-                    0, Target(backend="tensorrt", precision=choice.precision, stages=plans, engine=choice.engine)
-                )
-        return tuple(sorted(found, key=lambda target: target.backend != choice.backend))
+        found += [Target(backend=name, precision="fp32", stages=portable) for name in ("openvino", "cpu")]
+        return tuple(target for index, target in enumerate(found) if target not in found[:index])
 
     def _graphs(self, dialect: Dialect) -> StageFiles:
         return {stage: self._graph(stage, dialect) for stage in STAGES}

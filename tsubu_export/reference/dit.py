@@ -69,8 +69,7 @@ class TimeConditioner(nn.Module):
         self.mlp = layers.mlp(256, width)
 
     def forward(self, timestep: Tensor) -> Tensor:
-        with torch.device(timestep.device):
-            angles = 1000 * timestep.float()[:, None] * layers.time_frequencies()
+        angles = 1000 * timestep.float()[:, None] * layers.time_frequencies(timestep.device)
         return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=-1).to(next(self.parameters()).dtype))
 
 
@@ -134,8 +133,7 @@ class DiT(nn.Module):
         """The part of `forward` that depends on the image."""
         batch, channels, height, width = latent.shape
         rows, columns = height // 2, width // 2
-        with torch.device(latent.device):
-            angles = layers.rope_angles(rows, columns, self.spec.head_size)
+        angles = layers.rope_angles(rows, columns, self.spec.head_size, latent.device)
         condition = F.silu(condition)
         shared = (self.shared_modulation(condition).unflatten(-1, (9, -1)), angles, text, valid)
 

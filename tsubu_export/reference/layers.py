@@ -18,20 +18,20 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return rms_norm(x) * (1 + scale) + shift
 
 
-def time_frequencies() -> Tensor:
-    return torch.exp(-math.log(10000) * torch.arange(128) / 128)
+def time_frequencies(device: torch.device | None = None) -> Tensor:
+    return torch.exp(-math.log(10000) * torch.arange(128, device=device) / 128)
 
 
-def rope_frequencies(head_size: int) -> Tensor:
+def rope_frequencies(head_size: int, device: torch.device | None = None) -> Tensor:
     """One frequency for each rotating pair of one axis."""
     axis = head_size // 2
-    return 1.0 / 10000 ** (torch.arange(0, axis, 2) / axis)
+    return 1.0 / 10000 ** (torch.arange(0, axis, 2, device=device) / axis)
 
 
-def rope_angles(rows: int, columns: int, head_size: int) -> Tensor:
+def rope_angles(rows: int, columns: int, head_size: int, device: torch.device | None = None) -> Tensor:
     """[rows * columns, head_size / 2]: the pairs of the x half, then those of the y half."""
-    y, x = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
-    frequencies = rope_frequencies(head_size)
+    y, x = torch.meshgrid(torch.arange(rows, device=device), torch.arange(columns, device=device), indexing="ij")
+    frequencies = rope_frequencies(head_size, device)
     return torch.cat([x.reshape(-1, 1) * frequencies, y.reshape(-1, 1) * frequencies], dim=-1)
 
 

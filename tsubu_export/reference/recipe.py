@@ -21,8 +21,11 @@ def latent_shape(models: Models, width: int, height: int) -> tuple[int, int, int
     return len(models.boundary_mean), 2 * height // PATCH, 2 * width // PATCH
 
 
-def starting_noise(models: Models, jobs: Sequence[Job]) -> Tensor:
+def starting_noise(models: Models, jobs: Sequence[Job], device: torch.device | None = None) -> Tensor:
     shape = latent_shape(models, jobs[0].framing.width, jobs[0].framing.height)
+    if device and device.type == "cuda":
+        generators = [torch.Generator(device).manual_seed(job.seed) for job in jobs]
+        return torch.stack([torch.randn(shape, generator=generator, device=device) for generator in generators])
     return torch.from_numpy(np.stack([noise.randn(job.seed, shape) for job in jobs]))
 
 
@@ -59,7 +62,7 @@ def denoise(models: Models, jobs: Sequence[Job], texts: Sequence[tuple[Tensor, T
         return sampler.guide(positive, negative, jobs[0].guidance)
 
     mean = models.boundary_mean.to(device).view(-1, 1, 1)
-    return sampler.heun(residual, starting_noise(models, jobs).to(device), mean, jobs[0].steps)
+    return sampler.heun(residual, starting_noise(models, jobs, device), mean, jobs[0].steps)
 
 
 def sample(models: Models, jobs: Sequence[Job], narrow: bool = False) -> Tensor:

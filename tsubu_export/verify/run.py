@@ -14,7 +14,7 @@ from tsubu_runtime import BackendError, Pipeline
 from tsubu_runtime.backends import Backend, backend_class
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.manifest import Target
-from tsubu_runtime.selection import find_target
+from tsubu_runtime.selection import backends_of, find_target
 
 
 @dataclass
@@ -51,15 +51,14 @@ def verify(
     cases = Cases(models, sizes, manifest.limits.max_batch)
     with ExitStack() as stack:
         running: list[tuple[Backend, Pipeline]] = []
-        for target in manifest.targets if backend == "all" else [find_target(bundle, backend)]:
-            kind = backend_class(target.backend)
+        for name in backends_of(bundle) if backend == "all" else [backend]:
             try:
-                kind.detect()
+                target = find_target(bundle, name)
             except BackendError as error:
-                verdict.skipped[target.backend] = str(error)
+                verdict.skipped[name] = str(error)
                 continue
-            report(f"Loading {target.backend}")
-            loaded = kind(bundle, target)
+            report(f"Loading {name}")
+            loaded = backend_class(target.backend)(bundle, target)
             running.append((loaded, stack.enter_context(Pipeline(bundle, loaded))))
         if not running:
             raise BackendError(" | ".join(f"{name}: {reason}" for name, reason in verdict.skipped.items()))

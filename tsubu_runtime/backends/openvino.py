@@ -25,15 +25,11 @@ class OpenVino(Backend):
 
     def __init__(self, bundle: Bundle, target: Target) -> None:
         super().__init__(bundle, target)
-        if self.precision not in self.support.precisions:
-            self.precision = "fp32"
         core = libraries.openvino().Core()
 
         def load(stage: Stage) -> Any:
-            # OpenVINO narrows a whole graph, all but the arithmetic after its last product. That keeps the sampler's
-            # update in FP32, but not the sines and decays of the two text stages, which are cheap and so stay wide.
-            narrow = self.precision == "bf16" and stage in ("step", "decoder")
-            settings = {"INFERENCE_PRECISION_HINT": "bf16" if narrow else "f32", "PERFORMANCE_HINT": "LATENCY"}
+            # The graphs carry their own casts. Left to itself, OpenVINO would narrow sines and norms as well.
+            settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
             path = bundle.stage(target, stage)
             try:
                 return core.compile_model(path, "CPU", settings).create_infer_request()
