@@ -1,8 +1,15 @@
 """Builds TensorRT engines from the stage graphs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
-from tsubu_runtime.manifest import MAX_TOKENS, PATCH, Limits, Size, Stage
+from tsubu_runtime import libraries
+from tsubu_runtime.backends.device import find_card, on_card
+from tsubu_runtime.backends.tensorrt import RTX, engine_for, error_logger, failure
+from tsubu_runtime.errors import BackendError
+from tsubu_runtime.manifest import MAX_TOKENS, PATCH, Engine, Limits, Size, Stage
 
 Range = tuple[int, int, int]
 """The smallest size of an axis, the one to tune for, and the largest."""
@@ -24,3 +31,54 @@ def axis_ranges(stage: Stage, sizes: Sequence[Size], limits: Limits) -> dict[str
     if stage == "conditioner":
         return text | {"evaluations": (1, 54, 2 * limits.max_steps)}
     return text | {"images": (1, 1, limits.max_batch), "patches": span([w * h // PATCH**2 for w, h in sizes])}
+
+
+def toolchain(gpu_arch: str | None) -> Engine:
+    """What would build engines for that architecture, or for this machine's GPU."""
+    engine = engine_for(gpu_arch or find_card().arch)
+    if engine.library != RTX:
+        try:
+            here = find_card().arch
+        except BackendError:
+            here = "no GPU"
+        if here != engine.gpu_arch:
+            raise BackendError(
+                f"TensorRT {engine.version} builds only for the GPU that it runs on, and this machine has {here}, "
+                f"not {engine.gpu_arch}; build there, or install tsubu's `rtx` extra and set TSUBU_TENSORRT=tensorrt_rtx"
+            )
+    return engine
+
+
+def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Engine) -> None:
+    """Strongly typed: every layer runs at the precision that the graph gives it."""
+    import polygraphy.config
+
+    trt, rtx = libraries.tensorrt(), engine.library == RTX
+    polygraphy.config.USE_TENSORRT_RTX = rtx  # read as its TensorRT back end is imported
+    from polygraphy.backend import trt as loaders
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    loaders.util.TRT_LOGGER = error_logger(trt)
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), nullcontext() if rtx else on_card():
+        try:
+            builder, network, parser = loaders.network_from_onnx_path(str(graph), strongly_typed=True)
+            profile = loaders.Profile()
+            for tensor in map(network.get_input, range(network.num_inputs)):
+                profile.add(tensor.name, *zip(*_ranges(tensor, axes), strict=True))
+            config = loaders.create_config(builder, network, profiles=[profile])
+            config.clear_flag(trt.BuilderFlag.TF32)
+            if resize := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None):
+                config.set_preview_feature(resize, True)  # or small batches need the memory of the largest
+            if rtx:
+                config.num_compute_capabilities = 1
+                config.set_compute_capability(getattr(trt.ComputeCapability, engine.gpu_arch.upper()), 0)
+                if graph.stem == "step":  # the builder then refuses an engine that a CUDA graph couldn't record
+                    config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            plan.write_bytes(loaders.engine_bytes_from_network((builder, network, parser), config))
+        except (PolygraphyException, TypeError) as error:  # TypeError: the bindings could not make a builder
+            raise failure(f"build {graph.name}", "Try another --precision, or --backend cuda") from error
+
+
+def _ranges(tensor: Any, axes: dict[str, Range]) -> list[Range]:
+    return [(size,) * 3 if size >= 0 else axes[tensor.get_dimension_name(i)] for i, size in enumerate(tensor.shape)]

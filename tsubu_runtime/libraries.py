@@ -4,10 +4,13 @@ import importlib
 import os
 import sys
 import threading
+from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 from tsubu_runtime.errors import BackendError
 
+TENSORRTS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 _CONVERTER = "openvino.tools.ovc"
 _importing = threading.Lock()
 
@@ -41,3 +44,22 @@ def openvino() -> Any:
 
 def cuda_driver() -> Any:
     return require("cuda.bindings.driver", "gpu")
+
+
+def tensorrt() -> Any:
+    """TensorRT where it is installed, else TensorRT-RTX. They define the same types, so a process loads only one."""
+    name = os.environ.get("TSUBU_TENSORRT") or ("tensorrt" if find_spec("tensorrt") else "tensorrt_rtx")
+    if name not in TENSORRTS:
+        raise BackendError(f"TSUBU_TENSORRT is {name!r}; set it to {' or '.join(TENSORRTS)}, or unset it")
+    return require(name, "rtx")
+
+
+def packages() -> dict[str, str]:
+    """The installed distributions' versions, by their normalised names."""
+    return {(found.name or "").lower().replace("_", "-"): found.version for found in metadata.distributions()}
+
+
+def cuda_majors(module: str) -> list[int]:
+    """The CUDA versions for which pip has installed a TensorRT's libraries."""
+    installed = packages()
+    return [major for major in range(11, 20) if f"{module.replace('_', '-')}-cu{major}-libs" in installed]

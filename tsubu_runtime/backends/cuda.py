@@ -1,16 +1,131 @@
-"""The `cuda` back end."""
+"""ONNX Runtime's CUDA provider.
 
-from tsubu_runtime.backends import Backend, Support
+It runs on our stream and we record the graphs. Its own graphs belong to the thread that made them, and end every
+replay by waiting for the GPU.
+"""
+
+import contextlib
+import functools
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from tsubu_runtime import libraries
+from tsubu_runtime.backends import Arrays, Support
 from tsubu_runtime.backends.device import find_card
+from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor, rebuild_here
+from tsubu_runtime.backends.sessions import open_session, run_session, session_options
+from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.errors import BackendError
+from tsubu_runtime.manifest import STAGES, Stage, Target
+
+PROVIDER = "CUDAExecutionProvider"
+REINSTALL = "run `pip uninstall -y onnxruntime onnxruntime-gpu`, then install tsubu's `gpu` extra"
+_SHAPE_ARITHMETIC = {"Add", "Concat", "Gather", "Mul", "Slice", "Squeeze", "Sub", "Unsqueeze"}
+"""ONNX Runtime leaves these to the CPU when they work on a tensor's shape."""
 
 
-class Cuda(Backend):
+@functools.cache
+def _preload(onnxruntime: Any) -> str:
+    """Loads CUDA and cuDNN from their pip packages, which no search path covers. Gives its complaints."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        onnxruntime.preload_dlls()
+    return " ".join(printed.getvalue().split())
+
+
+class Cuda(GpuBackend):
     name = "cuda"
 
     @classmethod
     def detect(cls) -> Support:
-        card = find_card()
-        return Support(cls.name, card.name, ("fp16", "fp32"), card.arch)
+        card, onnxruntime = find_card(), libraries.onnxruntime("gpu")
+        library = f"ONNX Runtime {onnxruntime.__version__}"
+        if PROVIDER not in onnxruntime.get_available_providers():
+            raise BackendError(f"this {library} is the CPU's; {REINSTALL}")
+        card.require_cuda(int((onnxruntime.cuda_version or "12").split(".")[0]), library)
+        if complaints := _preload(onnxruntime):
+            raise BackendError(f"{library} lacks CUDA libraries ({complaints}); {REINSTALL}")
+        return Support(library, card.name, cls.precisions_on(card.arch), card.arch)
+
+    def load(self, bundle: Bundle, target: Target, stream: int) -> Library:
+        if target.precision not in self.support.precisions:
+            raise BackendError(
+                f"the graphs are {target.precision}, and {self.device} has {' and '.join(self.support.precisions)}. "
+                f"{rebuild_here(bundle, self.name)}"
+            )
+        return _Sessions({stage: _open(bundle, target, stage, stream) for stage in STAGES})
+
+
+def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
+    options = session_options()
+    options.intra_op_num_threads = 1
+    options.enable_mem_pattern = False  # it would take one more block for each shape
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    # This rewrite swallows the cast in front of a norm, and leaves a mix of types that has no BF16 kernel.
+    options.add_session_config_entry("optimization.disable_specified_optimizers", "SimplifiedLayerNormFusion")
+    settings = {
+        "user_compute_stream": str(stream),
+        "use_tf32": "0",
+        "arena_extend_strategy": "kSameAsRequested",
+        "cudnn_conv_algo_search": "HEURISTIC",  # a timed search may choose differently in each process
+    }
+    session = open_session(bundle.stage(target, stage), options, [(PROVIDER, settings)])
+    if PROVIDER not in session.get_providers():  # ONNX Runtime would carry on with the CPU
+        raise BackendError(f"ONNX Runtime's CUDA provider did not start; {REINSTALL}")
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDER]
+    on_host = {node.op_type for part in parts for node in part.get_nodes()}
+    if on_host := on_host - (set() if stage == "step" else _SHAPE_ARITHMETIC):
+        raise BackendError(
+            f"ONNX Runtime would run the {stage}'s {', '.join(sorted(on_host))} on the CPU; upgrade onnxruntime-gpu. "
+            f"{rebuild_here(bundle, 'cuda')}"
+        )
+    return session
+
+
+class _Sessions(Library):
+    def __init__(self, sessions: dict[Stage, Any]) -> None:
+        self._sessions = sessions
+        self._shapes: dict[Stage, list[tuple[int, ...]]] = {}
+        self._queued, self._releasing = (libraries.onnxruntime("gpu").RunOptions() for _ in range(2))
+        self._queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._releasing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
+
+    def run_itself(self, stage: Stage, inputs: Arrays) -> Arrays:
+        # A session's arena keeps a block for every size that it has met, so a new shape empties it afterwards.
+        shapes = [array.shape for array in inputs.values()]
+        options = None if self._shapes.get(stage, shapes) == shapes else self._releasing
+        self._shapes[stage] = shapes
+        with _running(stage):
+            return run_session(self._sessions[stage], inputs, options)
+
+    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Call:
+        """The step's activations lie in its session's arena, which is never emptied and serves only this stream."""
+        session = self._sessions[stage]
+        outputs = {output.name: inputs["state"] for output in session.get_outputs()}
+
+        def enqueue(addresses: Addresses) -> None:
+            with _running(stage):
+                binding = session.io_binding()
+                for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+                    for name, tensor in tensors.items():
+                        bind(name, "cuda", 0, tensor.dtype.type, list(tensor.shape), addresses[name])
+                session.run_with_iobinding(binding, self._queued)
+
+        return Call(outputs, 0, enqueue)
+
+    def close(self) -> None:
+        self._sessions.clear()
+
+
+@contextlib.contextmanager
+def _running(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        raise BackendError(
+            f"ONNX Runtime can't run the {stage} on the GPU: {error}. `tsubu-export doctor` checks the install"
+        ) from error
 
 
 BACKEND = Cuda

@@ -1,10 +1,22 @@
-"""The GPU, through the CUDA driver."""
+"""The GPU, through the CUDA driver: one stream, one block of memory, and CUDA graphs."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tsubu_runtime import libraries
 from tsubu_runtime.errors import BackendError
+
+_REMEDIES = {
+    "CUDA_ERROR_NO_DEVICE": "there is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it; use a CPU back end",
+    "CUDA_ERROR_OUT_OF_MEMORY": "free some GPU memory, or rebuild with a smaller --max-batch",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "the NVIDIA driver was updated; restart the machine",
+}
+_MARKS = 8
 
 
 @dataclass(frozen=True)
@@ -14,12 +26,24 @@ class Card:
     cuda: tuple[int, int]
     """The newest CUDA that its driver runs."""
 
+    def require_cuda(self, major: int, library: str) -> None:
+        if self.cuda[0] < major:
+            raise BackendError(
+                f"{library} needs a driver for CUDA {major}, and this one stops at {self.cuda[0]}.{self.cuda[1]}; "
+                "update the NVIDIA driver"
+            )
+
+
+def capability(arch: str) -> int:
+    return int(arch.removeprefix("sm"))
+
 
 def cuda(function: str, *arguments: Any) -> Any:
-    """Calls the driver, and gives the function's result if it has one."""
+    """Calls the driver, and gives the function's first result if it has one."""
     status, *results = getattr(libraries.cuda_driver(), function)(*arguments)
     if int(status):
-        raise BackendError(f"{function} failed with {status.name}; `tsubu-export doctor` checks the GPU")
+        remedy = _REMEDIES.get(status.name, "`tsubu-export doctor` checks the GPU")
+        raise BackendError(f"{function} failed with {status.name}: {remedy}")
     return results[0] if results else None
 
 
@@ -34,3 +58,97 @@ def find_card() -> Card:
     minor = cuda("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     name, version = cuda("cuDeviceGetName", 256, device).split(b"\0")[0].decode(), cuda("cuDriverGetVersion")
     return Card(name, f"sm{major}{minor}", (version // 1000, version % 1000 // 10))
+
+
+@functools.cache
+def _primary_context() -> Any:
+    """Never released: the libraries keep code loaded in it for the life of the process."""
+    return cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", 0))
+
+
+@contextmanager
+def on_card() -> Iterator[None]:
+    """A thread starts with no CUDA context, or with that of another card. It gets its own back afterwards."""
+    cuda("cuCtxPushCurrent", _primary_context())
+    try:
+        yield
+    finally:
+        libraries.cuda_driver().cuCtxPopCurrent()
+
+
+class Device:
+    """Everything is ordered on one stream. Use it inside `on_card`."""
+
+    def __init__(self) -> None:
+        self._driver = driver = libraries.cuda_driver()
+        self._stream = cuda("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        untimed = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._marks = [cuda("cuEventCreate", untimed) for _ in range(_MARKS)]
+        self.stream = int(self._stream)
+        self.base = self.size = 0
+
+    def resize(self, size: int) -> None:
+        """Replaces the block. Its contents and addresses are lost."""
+        self.wait()
+        old, self.base, self.size = self.base, 0, 0
+        if old:
+            cuda("cuMemFree", old)
+        self.base, self.size = int(cuda("cuMemAlloc", size)), size
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        # The driver stages pageable memory before it returns, so the array need not outlive the call.
+        array = np.ascontiguousarray(array)
+        cuda("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._stream)
+
+    def download(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        cuda("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
+        self.wait()
+        return array
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        cuda("cuMemcpyDtoDAsync", to, source, size, self._stream)
+
+    def mark(self, index: int) -> None:
+        """Notes this point of the stream. Only the last few marks are kept."""
+        cuda("cuEventRecord", self._marks[index % _MARKS], self._stream)
+
+    def wait_for(self, index: int) -> None:
+        cuda("cuEventSynchronize", self._marks[index % _MARKS])
+
+    def wait(self) -> None:
+        cuda("cuStreamSynchronize", self._stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Any:
+        """Records what `enqueue` puts on the stream, without running it."""
+        driver = self._driver
+        # In the stricter modes, an allocation by the library or by another thread would spoil the recording.
+        cuda("cuStreamBeginCapture", self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            enqueue()
+        except BaseException:
+            status, spoiled = driver.cuStreamEndCapture(self._stream)
+            if not int(status):
+                driver.cuGraphDestroy(spoiled)
+            raise
+        graph = cuda("cuStreamEndCapture", self._stream)
+        try:
+            return cuda("cuGraphInstantiate", graph, 0)
+        finally:
+            driver.cuGraphDestroy(graph)
+
+    def launch(self, graph: Any) -> None:
+        cuda("cuGraphLaunch", graph, self._stream)
+
+    def discard(self, graph: Any) -> None:
+        self._driver.cuGraphExecDestroy(graph)
+
+    def close(self) -> None:
+        """Ignores failures: after a fault on the GPU every call repeats the error that was already raised."""
+        driver = self._driver
+        driver.cuStreamSynchronize(self._stream)
+        if self.base:
+            driver.cuMemFree(self.base)
+        for mark in self._marks:
+            driver.cuEventDestroy(mark)
+        driver.cuStreamDestroy(self._stream)

@@ -26,6 +26,6 @@ def open_session(path: Path, options: Any, providers: Sequence[Any]) -> Any:
         ) from error
 
 
-def run_session(session: Any, inputs: Arrays) -> Arrays:
+def run_session(session: Any, inputs: Arrays, options: Any = None) -> Arrays:
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, inputs), strict=True))
+    return dict(zip(names, session.run(names, inputs, options), strict=True))

@@ -1,16 +1,202 @@
-"""The `tensorrt` back end."""
+"""TensorRT 10 and 11, and TensorRT-RTX."""
 
-from tsubu_runtime.backends import Backend, Support
-from tsubu_runtime.backends.device import find_card
+import contextlib
+import functools
+import hashlib
+import re
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import platformdirs
+
+from tsubu_runtime import libraries
+from tsubu_runtime.backends import Support
+from tsubu_runtime.backends.device import capability, find_card
+from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor, rebuild_here
+from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.errors import BackendError
+from tsubu_runtime.manifest import STAGES, Engine, Stage, Target
+
+RTX = libraries.TENSORRTS["tensorrt_rtx"]
+_errors: deque[str] = deque(maxlen=3)
 
 
-class TensorRt(Backend):
+@functools.cache
+def error_logger(trt: Any) -> Any:
+    """TensorRT says why a call failed only to a logger, and keeps the first that a process gives it."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                _errors.append(message)
+
+    return Logger()
+
+
+def failure(doing: str, remedy: str = "`tsubu-export doctor` checks the install") -> BackendError:
+    said = "; ".join(_errors) or "it gave no reason"
+    _errors.clear()
+    return BackendError(f"TensorRT can't {doing}: {said}. {remedy}")
+
+
+def engine_for(gpu_arch: str) -> Engine:
+    """What the installed library makes, and loads, for that architecture."""
+    trt = libraries.tensorrt()
+    engine = Engine(library=libraries.TENSORRTS[trt.__name__], version=trt.__version__, gpu_arch=gpu_arch)
+    if engine.library == RTX:
+        known = [name.lower() for name in trt.ComputeCapability.__members__ if re.fullmatch(r"SM\d+", name)]
+        known = [arch for arch in known if capability(arch) >= 80]  # on Turing it lacks the encoder's FP32 products
+        if gpu_arch not in known:
+            raise BackendError(
+                f"{RTX} {engine.version} runs tsubu on {', '.join(known)}, not {gpu_arch}; "
+                "use --backend cuda, or `pip install tensorrt` on that GPU's machine and build there"
+            )
+    elif int(engine.version.split(".")[0]) < 10:
+        raise BackendError(f"TensorRT {engine.version} is too old; install 10 or later")
+    return engine
+
+
+class TensorRt(GpuBackend):
     name = "tensorrt"
 
     @classmethod
     def detect(cls) -> Support:
         card = find_card()
-        return Support(cls.name, card.name, ("fp16", "fp32"), card.arch)
+        engine = engine_for(card.arch)
+        library = f"{engine.library} {engine.version}"
+        if majors := libraries.cuda_majors(libraries.tensorrt().__name__):
+            card.require_cuda(min(majors), library)
+        return Support(library, card.name, cls.precisions_on(card.arch), card.arch)
+
+    def load(self, bundle: Bundle, target: Target, stream: int) -> Library:
+        built, here = target.engine, engine_for(self.support.gpu_arch or "")
+        rebuild = rebuild_here(bundle, self.name)
+        if built != here:
+            origin = f"{built.library} {built.version} on {built.gpu_arch}" if built else "an unnamed library"
+            raise BackendError(
+                f"the engines are for {origin}, and this machine has {self.support.library} on {here.gpu_arch} "
+                f"({self.device}). {rebuild}"
+            )
+        return _Engines(bundle, target, stream, rebuild)
+
+
+class _Kernels:
+    """TensorRT-RTX compiles an engine's kernels on the user's GPU. This keeps them for the next process."""
+
+    def __init__(self, config: Any, identity: str) -> None:
+        name = hashlib.sha256(f"{identity} {find_card()}".encode()).hexdigest()[:32]
+        self._path = platformdirs.user_cache_path("tsubu") / "kernels" / name
+        self._cache, self._saved = config.create_runtime_cache(), 0
+        with contextlib.suppress(OSError):
+            stored = self._path.read_bytes()
+            self._saved = len(stored) if self._cache.deserialize(stored) else 0  # it refuses a stale or damaged one
+        _errors.clear()
+        config.set_runtime_cache(self._cache)
+
+    def save(self) -> None:
+        data = self._cache.serialize()
+        if data is None or data.nbytes == self._saved:
+            return
+        self._saved, draft = data.nbytes, self._path.with_suffix(".draft")
+        with contextlib.suppress(OSError):  # with no writable cache, the next process compiles again
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(draft.parent / "lock"):
+                draft.write_bytes(data)
+                draft.replace(self._path)
+
+
+class _Engine:
+    def __init__(self, trt: Any, stage: Stage, engine: Any, identity: str) -> None:
+        self._trt, self._stage, self._engine = trt, stage, engine
+        self._context: Any = None
+        self._kernels: _Kernels | None = None
+        self._compiled: set[tuple[Tensor, ...]] = set()
+        # The default reserves activations for the largest batch, in every context.
+        self._settings = ours = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if libraries.TENSORRTS[trt.__name__] == RTX:
+            self._settings = config = engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(ours)
+            # The default swaps in tuned kernels when they are ready, so a seed would not give the same bits twice
+            # and a graph would keep the slow ones. The text stages meet too many shapes to compile for each.
+            tuning = trt.DynamicShapesKernelSpecializationStrategy
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                tuning.EAGER if stage in ("step", "decoder") else tuning.NONE
+            )
+            self._kernels = _Kernels(config, identity)
+
+    def prepare(self, inputs: dict[str, Tensor], stream: int) -> Call:
+        trt, engine, stage = self._trt, self._engine, self._stage
+        context = self._context or engine.create_execution_context(self._settings)
+        if context is None:
+            raise failure(f"start the {stage} engine")
+        if stage != "step":  # a graph is valid only while its context keeps the shape that it was recorded at
+            self._context = context
+        if not all(context.set_input_shape(name, tensor.shape) for name, tensor in inputs.items()):
+            raise failure(f"run the {stage} engine at this shape", "Rebuild with `tsubu-export build`")
+        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+        outputs = {
+            name: Tensor(tuple(context.get_tensor_shape(name)), np.dtype(trt.nptype(engine.get_tensor_dtype(name))))
+            for name in names
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
+        }
+        scratch, key = context.update_device_memory_size_for_shapes(), tuple(inputs.values())
+        bound: dict[str, int] = {}
+
+        def enqueue(addresses: Addresses) -> None:
+            wanted = {name: addresses[name] for name in (*inputs, *outputs, "scratch")}
+            if wanted != bound:  # between the warm-up and the recording, the context is left alone
+                context.set_device_memory(wanted["scratch"], scratch)
+                if not all(context.set_tensor_address(name, wanted[name]) for name in (*inputs, *outputs)):
+                    raise failure(f"bind the {stage} engine")
+                bound.update(wanted)
+            if not context.execute_async_v3(stream):
+                raise failure(f"run the {stage} engine")
+            if self._kernels and (stage in ("step", "decoder") or not self._compiled) and key not in self._compiled:
+                self._compiled.add(key)
+                self._kernels.save()
+
+        return Call(outputs, scratch, enqueue, lambda: not self._kernels or context.is_stream_capturable(stream))
+
+    def close(self) -> None:
+        """Each of these must go before the next."""
+        self._context = None
+        self._settings = None
+        self._kernels = None
+        self._engine = None
+
+
+class _Engines(Library):
+    def __init__(self, bundle: Bundle, target: Target, stream: int, rebuild: str) -> None:
+        trt = libraries.tensorrt()
+        self._stream, self._engines = stream, dict[Stage, _Engine]()
+        try:
+            self._runtime = trt.Runtime(error_logger(trt))
+        except TypeError:  # how the bindings report a constructor that failed
+            raise failure("start") from None
+        try:
+            for stage in STAGES:
+                path: Path = bundle.stage(target, stage)
+                engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+                if engine is None:
+                    raise failure(f"load {path}", rebuild)
+                self._engines[stage] = _Engine(trt, stage, engine, bundle.manifest.files[target.stages[stage][0]].xxh3)
+        except BaseException:
+            self.close()
+            raise
+
+    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Call:
+        return self._engines[stage].prepare(inputs, self._stream)
+
+    def close(self) -> None:
+        for engine in self._engines.values():
+            engine.close()
+        self._runtime = None
 
 
 BACKEND = TensorRt
