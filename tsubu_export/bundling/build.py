@@ -70,7 +70,7 @@ def _sizes(release: Release, wanted: Sequence[Size] | None) -> list[Size]:
     """The default comes first."""
     if unknown := [size for size in wanted or () if size not in release.buckets]:
         raise BuildError(
-            f"the model was not trained at {format_sizes(unknown)}; choose --buckets from {format_sizes(release.buckets)}"
+            f"the model has no bucket {format_sizes(unknown)}; choose --buckets from {format_sizes(release.buckets)}"
         )
     return sorted(dict.fromkeys(wanted or release.buckets), key=lambda size: size != release.default_bucket)
 
@@ -140,7 +140,10 @@ class _Builder:
 
     def _targets(self, choice: Choice) -> tuple[Target, ...]:
         """The chosen one, then whatever else its files can serve. Every bundle has FP32 graphs for any processor."""
-        sources = self._graphs(Dialect(choice.precision, fused=choice.backend == "cuda"))
+        dialect = Dialect(
+            choice.precision, fused=choice.backend == "cuda", processor=choice.backend not in GPU_BACKENDS
+        )
+        sources = self._graphs(dialect)
         stages = sources
         if choice.engine:
             stages = {stage: self._engine(stage, files, choice.engine) for stage, files in sources.items()}
@@ -149,7 +152,7 @@ class _Builder:
             found.append(Target(backend="cuda", precision=choice.precision, stages=sources))
             if choice.precision == "bf16":
                 found.append(Target(backend="openvino", precision="bf16", stages=sources))
-        portable = self._graphs(Dialect())
+        portable = self._graphs(Dialect(processor=True))
         found += [Target(backend=name, precision="fp32", stages=portable) for name in ("openvino", "cpu")]
         return tuple(target for index, target in enumerate(found) if target not in found[:index])
 

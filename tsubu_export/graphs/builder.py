@@ -27,10 +27,12 @@ class Dialect:
     precision: str = "fp32"
     fused: bool = False
     """Opset 23 operators, one kernel each in ONNX Runtime on CUDA. Other readers find the patterns themselves."""
+    processor: bool = False
+    """Group norms as plain reductions, which spare a CPU library two changes of memory layout."""
 
     @property
     def name(self) -> str:
-        return self.precision + "-fused" * self.fused
+        return self.precision + "-fused" * self.fused + "-cpu" * self.processor
 
 
 @dataclass(frozen=True, eq=False)

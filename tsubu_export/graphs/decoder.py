@@ -63,9 +63,29 @@ def _upsample(x: Value, layer: nn.Conv2d) -> Value:
 
 def _group_norm(x: Value, layer: nn.GroupNorm) -> Value:
     graph, groups = x.graph, layer.num_groups
+    if graph.dialect.processor:
+        return _group_norm_by_reductions(x.wide(), layer)
     one, zero = graph.constant([1] * groups, FLOAT), graph.constant([0] * groups, FLOAT)
     normed = x.wide().reshape(0, groups, -1).op("InstanceNormalization", one, zero, epsilon=layer.eps)
     return normed.op("Reshape", x.op("Shape")) * layer.weight[:, None, None] + layer.bias[:, None, None]
+
+
+def _group_norm_by_reductions(x: Value, layer: nn.GroupNorm) -> Value:
+    """Every tensor stays [B, C, H, W], so each keeps the layout of the convolutions around it."""
+    graph, size = x.graph, layer.num_channels // layer.num_groups
+    average = graph.constant(
+        torch.block_diag(*[torch.full((size, size), 1 / size)] * layer.num_groups)[..., None, None], FLOAT
+    )
+
+    def group_mean(rows: Value) -> Value:
+        # Rows first: one running sum over a whole flat picture would lose several digits.
+        return rows.op("ReduceMean", [2]).op("Conv", average)
+
+    lengths = x.op("ReduceL2", [3])
+    mean, square = group_mean(x.op("ReduceMean", [3])), group_mean(lengths * lengths / x.size(3).wide())
+    spread = ((square - mean * mean).op("Relu") + layer.eps).op("Sqrt")
+    scale = spread.op("Reciprocal") * layer.weight[:, None, None]
+    return x * scale + (mean * scale * -1 + layer.bias[:, None, None])
 
 
 def _residual(x: Value, block: Any) -> Value:

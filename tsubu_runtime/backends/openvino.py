@@ -32,7 +32,10 @@ class OpenVino(Backend):
             settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
             path = bundle.stage(target, stage)
             try:
-                return core.compile_model(path, "CPU", settings).create_infer_request()
+                model = core.read_model(path)
+                if stage == "decoder":  # it gets one image at a time, and needs half the memory when it knows that
+                    model.reshape([1, -1, -1, model.input().partial_shape[3].get_length()])
+                return core.compile_model(model, "CPU", settings).create_infer_request()
             except RuntimeError as error:
                 raise BackendError(
                     f"OpenVINO can't load {path}: {error}. Upgrade it, or use the cpu back end"
