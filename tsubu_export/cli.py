@@ -2,7 +2,7 @@
 
 import os
 
-from tsubu_export.commands import build, inspect, onnx, verify
+from tsubu_export.commands import bench, build, doctor, inspect, onnx, verify
 from tsubu_runtime import console
 
 app = console.make_app()
@@ -11,7 +11,9 @@ app.info.no_args_is_help = False
 app.command()(build.build)
 app.command()(verify.verify)
 app.command()(inspect.inspect)
+app.command()(bench.bench)
 app.command()(onnx.onnx)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

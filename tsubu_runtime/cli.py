@@ -1,9 +1,11 @@
 """`tsubu-run`: prompts to PNG files."""
 
+import itertools
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,6 +44,9 @@ def run(
     output: Annotated[
         str, typer.Option("-o", "--output", help="A .png file or a folder. Nothing is replaced.")
     ] = "outputs",
+    verbose: Annotated[
+        bool, typer.Option("-v", "--verbose", help="Print each step and the time of each stage.")
+    ] = False,
 ) -> None:
     """Makes pictures from a prompt, and prints the path of each."""
     if (prompt is None) == (prompts_file is None):
@@ -78,18 +83,26 @@ def run(
     with Pipeline(bundle, backend) as pipe:
         console.errors.print(f"{engines} on {pipe.backend} ({pipe.precision}, {pipe.device}), seed {first.seed}")
         start = time.perf_counter()
-        with Progress(
-            console=console.errors,
-            transient=True,
-            disable=not console.errors.is_terminal,
-            redirect_stdout=sys.stdout.isatty(),
-        ) as progress:
-            task = progress.add_task("Sampling", total=-(-total // bundle.manifest.limits.max_batch) * steps)
-            after_step = None if progress.disable else lambda: progress.advance(task)
+        with _progress(-(-total // bundle.manifest.limits.max_batch) * steps, verbose) as after_step:
             for result in pipe.stream(jobs(), after_step=after_step):
+                if verbose:
+                    console.errors.print(", ".join(f"{stage} {t:.3f} s" for stage, t in result.timings.items()))
                 for job, image in zip(result.jobs, result.images, strict=True):
                     typer.echo(destination.save(file_stem(job), png.encode(image)))
     console.errors.print(f"{total} picture{'s' * (total > 1)} in {time.perf_counter() - start:.1f} s")
+
+
+@contextmanager
+def _progress(total: int, verbose: bool) -> Iterator[Callable[[], None] | None]:
+    if verbose:
+        done = itertools.count(1)
+        yield lambda: console.errors.print(f"step {next(done)}/{total}")
+    elif console.errors.is_terminal:
+        with Progress(console=console.errors, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+            task = bar.add_task("Sampling", total=total)
+            yield lambda: bar.advance(task)
+    else:
+        yield None
 
 
 def _check_prompts(plan: Planner, prompts: list[tuple[str, str]]) -> None:

@@ -1,0 +1,1 @@
+"""Prompt to pixels, timed beside two PyTorch peers in one run."""
