@@ -44,7 +44,8 @@ def toolchain(gpu_arch: str | None) -> Engine:
         if here != engine.gpu_arch:
             raise BackendError(
                 f"TensorRT {engine.version} builds only for the GPU that it runs on, and this machine has {here}, "
-                f"not {engine.gpu_arch}; build there, or install tsubu's `rtx` extra and set TSUBU_TENSORRT=tensorrt_rtx"
+                f"not {engine.gpu_arch}; build there, "
+                "or install tsubu's `rtx` extra and set TSUBU_TENSORRT=tensorrt_rtx"
             )
     return engine
 
@@ -66,7 +67,9 @@ def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Engine
             profile = loaders.Profile()
             for tensor in map(network.get_input, range(network.num_inputs)):
                 profile.add(tensor.name, *zip(*_ranges(tensor, axes), strict=True))
-            config = loaders.create_config(builder, network, profiles=[profile])
+            # Polygraphy's own configuration sets a timing cache, which makes TensorRT-RTX look for a GPU.
+            config = builder.create_builder_config()
+            config.add_optimization_profile(profile.to_trt(builder, network))
             config.clear_flag(trt.BuilderFlag.TF32)
             if resize := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None):
                 config.set_preview_feature(resize, True)  # or small batches need the memory of the largest

@@ -21,7 +21,8 @@ from tsubu_runtime.manifest import STAGES, Stage, Target
 
 PROVIDER = "CUDAExecutionProvider"
 REINSTALL = "run `pip uninstall -y onnxruntime onnxruntime-gpu`, then install tsubu's `gpu` extra"
-_SHAPE_ARITHMETIC = {"Add", "Concat", "Gather", "Mul", "Slice", "Squeeze", "Sub", "Unsqueeze"}
+_OLDEST = [1, 32]
+_SHAPE_ARITHMETIC = {"Add", "Concat", "Div", "Gather", "Mul", "Slice", "Squeeze", "Sub", "Unsqueeze"}
 """ONNX Runtime leaves these to the CPU when they work on a tensor's shape."""
 
 
@@ -42,6 +43,8 @@ class Cuda(GpuBackend):
         library = f"ONNX Runtime {onnxruntime.__version__}"
         if PROVIDER not in onnxruntime.get_available_providers():
             raise BackendError(f"this {library} is the CPU's; {REINSTALL}")
+        if [int(part) for part in onnxruntime.__version__.split(".")[:2]] < _OLDEST:
+            raise BackendError(f"{library} may lack CUDA kernels that tsubu needs; upgrade onnxruntime-gpu")
         card.require_cuda(int((onnxruntime.cuda_version or "12").split(".")[0]), library)
         if complaints := _preload(onnxruntime):
             raise BackendError(f"{library} lacks CUDA libraries ({complaints}); {REINSTALL}")
@@ -101,11 +104,11 @@ class _Sessions(Library):
 
     def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Call:
         """The step's activations lie in its session's arena, which is never emptied and serves only this stream."""
-        session = self._sessions[stage]
-        outputs = {output.name: inputs["state"] for output in session.get_outputs()}
+        outputs = {output.name: inputs["state"] for output in self._sessions[stage].get_outputs()}
 
         def enqueue(addresses: Addresses) -> None:
             with _running(stage):
+                session = self._sessions[stage]
                 binding = session.io_binding()
                 for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
                     for name, tensor in tensors.items():

@@ -133,6 +133,10 @@ class Device:
             raise
         graph = cuda("cuStreamEndCapture", self._stream)
         try:
+            # ONNX Runtime frees a kernel's staging buffer in such a callback, and a replay would free it again.
+            nodes = cuda("cuGraphGetNodes", graph, driver.cuGraphGetNodes(graph, 0)[2])
+            if any(cuda("cuGraphNodeGetType", n) == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_HOST for n in nodes):
+                raise BackendError("the step calls back to the host")
             return cuda("cuGraphInstantiate", graph, 0)
         finally:
             driver.cuGraphDestroy(graph)

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import hashlib
 import re
+import weakref
 from collections import deque
-from pathlib import Path
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import filelock
@@ -21,7 +23,8 @@ from tsubu_runtime.errors import BackendError
 from tsubu_runtime.manifest import STAGES, Engine, Stage, Target
 
 RTX = libraries.TENSORRTS["tensorrt_rtx"]
-_errors: deque[str] = deque(maxlen=3)
+_TUNED = ("step", "decoder")
+_errors: deque[str] = deque(maxlen=8)
 
 
 @functools.cache
@@ -34,7 +37,7 @@ def error_logger(trt: Any) -> Any:
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                _errors.append(message)
+                _errors.append(" ".join(message.split()))
 
     return Logger()
 
@@ -57,8 +60,8 @@ def engine_for(gpu_arch: str) -> Engine:
                 f"{RTX} {engine.version} runs tsubu on {', '.join(known)}, not {gpu_arch}; "
                 "use --backend cuda, or `pip install tensorrt` on that GPU's machine and build there"
             )
-    elif int(engine.version.split(".")[0]) < 10:
-        raise BackendError(f"TensorRT {engine.version} is too old; install 10 or later")
+    elif [int(part) for part in engine.version.split(".")[:2]] < [10, 1]:
+        raise BackendError(f"TensorRT {engine.version} is too old; install 10.1 or later")
     return engine
 
 
@@ -93,13 +96,18 @@ class _Kernels:
         name = hashlib.sha256(f"{identity} {find_card()}".encode()).hexdigest()[:32]
         self._path = platformdirs.user_cache_path("tsubu") / "kernels" / name
         self._cache, self._saved = config.create_runtime_cache(), 0
+        self._shapes: set[Hashable] = set()
         with contextlib.suppress(OSError):
             stored = self._path.read_bytes()
             self._saved = len(stored) if self._cache.deserialize(stored) else 0  # it refuses a stale or damaged one
         _errors.clear()
         config.set_runtime_cache(self._cache)
 
-    def save(self) -> None:
+    def save(self, shape: Hashable) -> None:
+        """Only the first run of a shape can have added kernels."""
+        if shape in self._shapes:
+            return
+        self._shapes.add(shape)
         data = self._cache.serialize()
         if data is None or data.nbytes == self._saved:
             return
@@ -111,61 +119,77 @@ class _Kernels:
                 draft.replace(self._path)
 
 
+@dataclass(eq=False)
+class _Context:
+    """The only reference to an execution context, so that a traceback can't keep it alive past its engine."""
+
+    raw: Any
+    addresses: dict[str, int] = field(default_factory=dict)
+
+
 class _Engine:
     def __init__(self, trt: Any, stage: Stage, engine: Any, identity: str) -> None:
         self._trt, self._stage, self._engine = trt, stage, engine
-        self._context: Any = None
+        self._contexts: weakref.WeakSet[_Context] = weakref.WeakSet()
+        self._shared: _Context | None = None
         self._kernels: _Kernels | None = None
-        self._compiled: set[tuple[Tensor, ...]] = set()
         # The default reserves activations for the largest batch, in every context.
         self._settings = ours = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if libraries.TENSORRTS[trt.__name__] == RTX:
-            self._settings = config = engine.create_runtime_config()
-            config.set_execution_context_allocation_strategy(ours)
+            self._settings = engine.create_runtime_config()
+            self._settings.set_execution_context_allocation_strategy(ours)
             # The default swaps in tuned kernels when they are ready, so a seed would not give the same bits twice
             # and a graph would keep the slow ones. The text stages meet too many shapes to compile for each.
             tuning = trt.DynamicShapesKernelSpecializationStrategy
-            config.dynamic_shapes_kernel_specialization_strategy = (
-                tuning.EAGER if stage in ("step", "decoder") else tuning.NONE
+            self._settings.dynamic_shapes_kernel_specialization_strategy = (
+                tuning.EAGER if stage in _TUNED else tuning.NONE
             )
-            self._kernels = _Kernels(config, identity)
+            self._kernels = _Kernels(self._settings, identity)
 
     def prepare(self, inputs: dict[str, Tensor], stream: int) -> Call:
-        trt, engine, stage = self._trt, self._engine, self._stage
-        context = self._context or engine.create_execution_context(self._settings)
-        if context is None:
-            raise failure(f"start the {stage} engine")
-        if stage != "step":  # a graph is valid only while its context keeps the shape that it was recorded at
-            self._context = context
-        if not all(context.set_input_shape(name, tensor.shape) for name, tensor in inputs.items()):
+        stage, context = self._stage, self._context()
+        if not all(context.raw.set_input_shape(name, tensor.shape) for name, tensor in inputs.items()):
             raise failure(f"run the {stage} engine at this shape", "Rebuild with `tsubu-export build`")
-        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
-        outputs = {
-            name: Tensor(tuple(context.get_tensor_shape(name)), np.dtype(trt.nptype(engine.get_tensor_dtype(name))))
-            for name in names
-            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
-        }
-        scratch, key = context.update_device_memory_size_for_shapes(), tuple(inputs.values())
-        bound: dict[str, int] = {}
+        outputs, scratch = self._outputs(context), context.raw.update_device_memory_size_for_shapes()
+        context.addresses = {}
 
         def enqueue(addresses: Addresses) -> None:
             wanted = {name: addresses[name] for name in (*inputs, *outputs, "scratch")}
-            if wanted != bound:  # between the warm-up and the recording, the context is left alone
-                context.set_device_memory(wanted["scratch"], scratch)
-                if not all(context.set_tensor_address(name, wanted[name]) for name in (*inputs, *outputs)):
+            if wanted != context.addresses:  # between the warm-up and the recording, the context is left alone
+                context.raw.set_device_memory(wanted["scratch"], scratch)
+                if not all(context.raw.set_tensor_address(name, wanted[name]) for name in (*inputs, *outputs)):
                     raise failure(f"bind the {stage} engine")
-                bound.update(wanted)
-            if not context.execute_async_v3(stream):
+                context.addresses = wanted
+            if not context.raw.execute_async_v3(stream):
                 raise failure(f"run the {stage} engine")
-            if self._kernels and (stage in ("step", "decoder") or not self._compiled) and key not in self._compiled:
-                self._compiled.add(key)
-                self._kernels.save()
+            if self._kernels:
+                self._kernels.save(tuple(inputs.values()) if stage in _TUNED else ())
 
-        return Call(outputs, scratch, enqueue, lambda: not self._kernels or context.is_stream_capturable(stream))
+        return Call(outputs, scratch, enqueue, lambda: not self._kernels or context.raw.is_stream_capturable(stream))
+
+    def _context(self) -> _Context:
+        if self._shared:
+            return self._shared
+        context = _Context(self._engine.create_execution_context(self._settings))
+        if context.raw is None:
+            raise failure(f"start the {self._stage} engine")
+        self._contexts.add(context)
+        if self._stage != "step":  # a graph is valid only while its context keeps the shape that it was recorded at
+            self._shared = context
+        return context
+
+    def _outputs(self, context: _Context) -> dict[str, Tensor]:
+        trt, engine = self._trt, self._engine
+        return {
+            name: Tensor(tuple(context.raw.get_tensor_shape(name)), np.dtype(trt.nptype(engine.get_tensor_dtype(name))))
+            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
+        }
 
     def close(self) -> None:
         """Each of these must go before the next."""
-        self._context = None
+        for context in self._contexts:
+            context.raw = None
         self._settings = None
         self._kernels = None
         self._engine = None
@@ -181,7 +205,7 @@ class _Engines(Library):
             raise failure("start") from None
         try:
             for stage in STAGES:
-                path: Path = bundle.stage(target, stage)
+                path = bundle.stage(target, stage)
                 engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
                 if engine is None:
                     raise failure(f"load {path}", rebuild)

@@ -1,0 +1,99 @@
+"""What the back ends ask of the driver, which only the fake GPU can tell."""
+
+import gc
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.gpu.test_replay import CHANGES, draw
+from tsubu_runtime import BackendError, Cancelled, Pipeline
+from tsubu_runtime.backends import gpu
+
+
+def calls_of(fake, action):
+    fake.driver.calls = Counter()
+    action()
+    return fake.driver.calls.copy()
+
+
+def test_a_step_is_two_copies_on_the_gpu_and_one_launch(fake):
+    with fake.open() as pipe:
+        for _ in range(2):  # the first picture grows the block
+            draw(pipe, {"num_inference_steps": 8})
+        short, long = (calls_of(fake, lambda n=n: draw(pipe, {"num_inference_steps": n})) for n in (3, 8))
+    assert long - short == {"cuGraphLaunch": 10, "cuMemcpyDtoDAsync": 20}
+    assert not short.keys() & {"cuMemAlloc", "cuMemFree", "cuStreamBeginCapture"}
+
+
+def test_progress_follows_finished_work_with_more_queued(fake):
+    driver, seen = fake.driver, []
+
+    def watch(done, total):
+        seen.append((driver.evaluations, driver.calls["cuGraphLaunch"]))
+        return done < 4
+
+    with fake.open() as pipe:
+        draw(pipe, {"num_inference_steps": 28}, "latent")
+        driver.evaluations, driver.calls = 0, Counter()
+        with pytest.raises(Cancelled):
+            draw(pipe, {"num_inference_steps": 28, "callback": watch})
+        assert seen == [(finished, finished + gpu.AHEAD) for finished in (2, 4, 6, 8)]
+        assert driver.evaluations == 8 + gpu.AHEAD
+        assert not any(driver.streams.values())
+
+
+def test_the_graph_cache_is_bounded(fake, monkeypatch):
+    monkeypatch.setattr(gpu, "CACHED_SHAPES", 2)
+    with fake.open() as pipe:
+        first = draw(pipe)
+        for change in CHANGES:
+            draw(pipe, change, "latent")
+            assert len(fake.driver.graphs) <= 2
+        assert np.array_equal(draw(pipe), first)
+
+
+def test_closing_or_dropping_a_pipeline_frees_everything(fake):
+    for finish in (Pipeline.close, lambda pipe: None):
+        pipe = fake.open()
+        draw(pipe, output_type="latent")
+        assert fake.driver.blocks and fake.driver.graphs
+        finish(pipe)
+        del pipe
+        gc.collect()
+        assert not (fake.driver.blocks or fake.driver.graphs or fake.driver.streams)
+
+
+def test_running_out_of_memory_is_an_error_and_the_next_call_works(fake):
+    with fake.open() as pipe:
+        first = draw(pipe)
+        fake.driver.capacity = sum(map(len, fake.driver.blocks.values()))
+        with pytest.raises(BackendError, match="OUT_OF_MEMORY: free some GPU memory"):
+            draw(pipe, {"num_images_per_prompt": 3, "prompt": "a " * 95, "negative_prompt": "the " * 95})
+        assert np.array_equal(draw(pipe), first)
+
+
+@pytest.mark.parametrize("obstacle", ["the library", "a host callback", "the driver"])
+def test_a_step_that_cannot_be_recorded_still_gives_the_picture(fake_tensorrt, obstacle, caplog):
+    driver = fake_tensorrt.driver
+    with fake_tensorrt.open() as pipe:
+        wanted = draw(pipe)
+    if obstacle == "the library":
+        fake_tensorrt.library.capturable = False
+    elif obstacle == "a host callback":
+        driver._GraphNodeGetType = lambda node: driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_HOST
+    else:
+        driver._GraphInstantiate = lambda *_: driver.CUresult.CUDA_ERROR_INVALID_VALUE
+    with fake_tensorrt.open() as pipe:
+        assert np.array_equal(draw(pipe), wanted)
+        assert not driver.graphs
+    assert "without a CUDA graph" in caplog.text
+
+
+def test_compiled_kernels_are_kept_for_the_next_load(fake_tensorrt, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with fake_tensorrt.open() as pipe:
+        draw(pipe)
+    assert fake_tensorrt.library.restored == []
+    fake_tensorrt.open().close()
+    assert fake_tensorrt.library.restored == [b"kernels"] * 4
