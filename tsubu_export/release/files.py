@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from tsubu_export.errors import ReleaseError
 
 Shape = tuple[int, ...]
+JOIN = " + "  # between stored tensors that fill one role together
 
 
 @contextmanager

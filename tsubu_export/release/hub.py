@@ -22,29 +22,36 @@ def cached_commit(repository: Path, revision: str | None) -> Path | None:
     commits = list(repository.glob("snapshots/*"))
     if ref.is_file():
         revision = ref.read_text().strip()
-    matches = [commit for commit in commits if commit.name.startswith(revision or "")]
+    prefix = revision or ""  # a download by commit leaves no ref, so a lone commit stands for main
+    matches = [commit for commit in commits if commit.name.startswith(prefix)]
     return matches[0] if len(matches) == 1 else None
 
 
-def fetch(repository: str, revision: str | None, choose: Chooser, remedy: str) -> Path:
-    """The cache folder that holds the chosen files. Its name is the commit."""
+def fetch(repository: str, revision: str | None, choose: Chooser, remedy: str, listing: bool = False) -> Path:
+    """The cache folder that holds the chosen files. Its name is the commit.
+
+    `listing` says that the choice depends on what else the repository has, so a partial cache is the last resort.
+    """
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import HfApi, constants, snapshot_download
 
     constants.HF_HUB_DISABLE_TELEMETRY = True  # the variable is read once, perhaps before this call
     cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    cached = cached_commit(cache, revision)
+    if cached is not None and not _holds(cached, choose):
+        cached = None
+    if cached is not None and cached.name == revision and not listing:
+        return cached
     try:
         info = HfApi().model_info(repository, revision=revision, timeout=20)
         needed = choose([file.rfilename for file in info.siblings or []])
-        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[*map(escape, needed)]))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*map(escape, needed)]))
     except ReleaseError:
         raise
     except Exception as error:  # the client's transport errors share no base class across its versions
-        cached = cached_commit(cache, revision)
-        if cached is None or not _holds(cached, choose):
+        if cached is None:
             raise ReleaseError(f"Can't fetch {repository}: {_cause(error, revision)}. {remedy}") from error
         return cached
-    return folder
 
 
 def _holds(folder: Path, choose: Chooser) -> bool:

@@ -13,7 +13,9 @@ from tsubu_export.release.files import read_json
 
 HASH = re.compile(r"(?:sha-?256[:=-] ?)?\b([0-9a-f]{64})\b", re.IGNORECASE)
 NAME_FIELDS = ("path", "relative_path", "relpath", "file", "filename", "file_name", "rfilename", "name")
-HASH_WORDS = re.compile(r"(^|[_. -])(sha[_-]?256(sums?)?|hash(es)?|(hex)?digests?|checksums?|hex|value|oid|lfs)\b")
+HASH_WORDS = re.compile(
+    r"(^|[_. -])(sha[_-]?256(sums?)?|hash(es)?|(hex)?digests?|checksums?|hex|value|oid|lfs)(?![a-z])"
+)
 
 
 def check_hashes(listing: Path, digests: dict[Path, str]) -> list[Path]:
@@ -22,7 +24,8 @@ def check_hashes(listing: Path, digests: dict[Path, str]) -> list[Path]:
     vouched = []
     for index, (path, digest) in enumerate(digests.items()):
         actual = {digest, *_as_published(path)}
-        expected = _hashes_for(path, entries) or {value for label, value in entries if not label and index == 0}
+        unnamed = {value for label, value in entries if label in ("", "/weights") and index == 0}
+        expected = _hashes_for(path, entries) or unnamed
         if wrong := expected - actual:
             raise ReleaseError(
                 f"{path} fails its hash in {listing.name} (SHA-256 {digest[:12]}, expected {min(wrong)[:12]}): "
@@ -38,11 +41,13 @@ def _entries(value: Any, label: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, str) and (match := HASH.search(value)):
         yield HASH.sub("", value).strip(" *") or label, match[1].lower()
     elif isinstance(value, dict):
-        label = next((value[field] for field in NAME_FIELDS if isinstance(value.get(field), str)), label)
+        names = [item for key, item in value.items() if key in NAME_FIELDS or str(item).endswith(".safetensors")]
+        label = next((name for name in names if isinstance(name, str)), label)
         for key, child in value.items():
             if HASH.fullmatch(key) and isinstance(child, str):
                 key, child = child, key
-            yield from _entries(child, HASH_WORDS.sub("", key.lower()) or label)
+            name = HASH_WORDS.sub("", key.lower())
+            yield from _entries(child, f"{label}/{name}" if name else label)
     elif isinstance(value, list):
         names = [item for item in value if isinstance(item, str) and not HASH.search(item)]
         for child in value:

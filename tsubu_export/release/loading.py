@@ -1,5 +1,6 @@
 """Turns checked files into PyTorch models, as the model card's recipe would."""
 
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,13 +11,12 @@ from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.dit import DiT, DiTSpec
-from tsubu_export.release.files import open_tensors, some
+from tsubu_export.release.files import JOIN, open_tensors, read_object, some
+from tsubu_export.release.sources import VAE_CONFIG, VAE_WEIGHTS
 
 if TYPE_CHECKING:
     from diffusers import AutoencoderKL
     from transformers import PreTrainedTokenizerBase, Qwen3_5TextModel
-
-JOIN = " + "  # between stored tensors that fill one role together
 
 
 def load_dit(path: Path, spec: DiTSpec, binding: Mapping[str, str]) -> DiT:
@@ -40,21 +40,23 @@ def load_encoder(path: Path, text_config: dict[str, Any]) -> "Qwen3_5TextModel":
     model.norm = torch.nn.Identity()
     model.rotary_emb = type(model.rotary_emb)(model.config)  # its buffers are computed, not stored
     model.to(dtype=torch.bfloat16)  # rounds inv_freq too, as in training
-    with open_tensors(path) as file:
-        state = {name: file.get_tensor(name) for name in file.offset_keys()}  # memory-mapped
-    empty = model.state_dict()
-    misshapen = [name for name in state if name in empty and state[name].shape != empty[name].shape]
-    _check_names("text encoder", path, empty.keys() - state.keys(), state.keys() - empty.keys(), misshapen)
+    state = _read_tensors(path)
     _check_values(state, "text encoder", path)
-    model.load_state_dict({name: tensor.bfloat16() for name, tensor in state.items()}, assign=True)
-    return model.eval().requires_grad_(False)
+    return _assign(model, state, torch.bfloat16, "text encoder", path)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [*folder.glob("[!.]*.json"), *folder.glob("[!.]*.txt")]
 
 
 def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
-    with _refusing("tokenizer", folder):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    # Transformers rejects a BOM, so it reads a clean copy of the data files.
+    with _refusing("tokenizer", folder), tempfile.TemporaryDirectory() as copy:
+        for path in tokenizer_files(folder):
+            Path(copy, path.name).write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
+        tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
     # With its vocabulary file gone, Transformers returns a tokenizer that drops every word.
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         raise ReleaseError(f"The tokenizer in {folder} lacks its vocabulary or its EOS token. Download it again.")
@@ -64,14 +66,24 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
 def load_vae(folder: Path) -> "AutoencoderKL":
     from diffusers import AutoencoderKL
 
-    with _refusing("VAE", folder):
-        model, report = AutoencoderKL.from_pretrained(
-            folder, use_safetensors=True, local_files_only=True, low_cpu_mem_usage=False, output_loading_info=True
-        )
-    _check_names("VAE", folder, report["missing_keys"], report["unexpected_keys"], report["mismatched_keys"])
-    used = {name: value for name, value in model.state_dict().items() if name.startswith(("decoder", "post_quant"))}
-    _check_values(used, "VAE decoder", folder)
-    return model.float().eval().requires_grad_(False)
+    config, path = read_object(folder / VAE_CONFIG), folder / VAE_WEIGHTS
+    with _refusing("VAE's configuration", folder), torch.device("meta"):
+        model: Any = AutoencoderKL.from_config(config)
+    state = {_current_name(name): tensor for name, tensor in _read_tensors(path).items()}
+    used = {name: tensor for name, tensor in state.items() if name.startswith(("decoder", "post_quant"))}
+    _check_values(used, "VAE decoder", path)
+    return _assign(model, state, torch.float32, "VAE", path)
+
+
+def _current_name(name: str) -> str:
+    """VAEs that early Diffusers saved have other names in their attention blocks."""
+    old = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+    return ".".join(old.get(part, part) for part in name.split("."))
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    with open_tensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.offset_keys()}  # memory-mapped
 
 
 @contextmanager
@@ -83,12 +95,20 @@ def _refusing(part: str, folder: Path) -> Iterator[None]:
         raise ReleaseError(f"The {part} in {folder} can't be loaded: {detail}. Download it again.") from error
 
 
-def _check_names(stage: str, path: Path, missing: Any, unexpected: Any, misshapen: Any) -> None:
-    faults = {"missing": missing, "unexpected": unexpected, "of the wrong shape": misshapen}
+def _assign(model: Any, state: dict[str, Tensor], dtype: torch.dtype, stage: str, path: Path) -> Any:
+    """Fills a model that was made on the meta device."""
+    empty = model.state_dict()
+    faults = {
+        "missing": empty.keys() - state.keys(),
+        "unexpected": state.keys() - empty.keys(),
+        "of the wrong shape": {name for name in state.keys() & empty.keys() if state[name].shape != empty[name].shape},
+    }
     if found := [f"{kind}: {some(sorted(names))}" for kind, names in faults.items() if names]:
         raise ReleaseError(
             f"The {stage}'s tensors in {path} don't fit its configuration ({'; '.join(found)}). Download it again."
         )
+    model.load_state_dict({name: tensor.to(dtype) for name, tensor in state.items()}, assign=True)
+    return model.eval().requires_grad_(False)
 
 
 def _check_values(tensors: Mapping[str, Tensor], stage: str, path: Path) -> None:

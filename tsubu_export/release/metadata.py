@@ -26,6 +26,8 @@ class Buckets:
 
 def read_buckets(metadata: dict[str, Any], typed: tuple[Size, ...] | None, path: Path) -> Buckets:
     found = _size_lists(metadata, "bucket") or _size_lists(metadata, "resolutions|sizes|aspect")
+    # Under any other key, only the size that the card itself samples at marks a list as the buckets.
+    found = found or [b for b in _size_lists(metadata, ".") if (512, 512) in b.sizes and len(b.sizes) > 2]
     # Counts for a split may leave buckets out, so a list that holds all the others is the list.
     everything = {size for buckets in found for size in buckets.sizes}
     for buckets in found:
@@ -94,14 +96,20 @@ def _size(entry: Any, swap: bool) -> Size | None:
         fields = [
             key for key in entry if re.fullmatch(r"(\w+_)?(size|resolution|shape|bucket|name|id|key|[wh]{2})", key)
         ]
-        inner = {_size(entry[key], swap or key.endswith("hw")) for key in fields if "latent" not in key} - {None}
-        return inner.pop() if len(inner) == 1 else None
+        return _only({_size(entry[key], swap or key.endswith("hw")) for key in fields if "latent" not in key})
     if isinstance(entry, str) and (match := SIZE_TEXT.search(entry)):
         entry = list(match.groups())
+    if isinstance(entry, list) and len(entry) == 3:  # with an id before the sides, or a count after them
+        return _only({_size(entry[:2], swap), _size(entry[1:], swap)})
     if isinstance(entry, list) and len(entry) == 2 and all(re.fullmatch(r"\d{1,5}(\.0)?", str(n)) for n in entry):
         width, height = (int(float(side)) for side in (entry[::-1] if swap else entry))
         return (width, height) if _on_grid((width, height)) else None
     return None
+
+
+def _only(readings: set[Size | None]) -> Size | None:
+    readings.discard(None)
+    return readings.pop() if len(readings) == 1 else None
 
 
 def read_channels(document: dict[str, Any], key: str, channels: int, path: Path) -> tuple[float, ...]:

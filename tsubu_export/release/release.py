@@ -35,7 +35,7 @@ class Release:
     weights: Path
     encoder_folder: Path
     vae_folder: Path
-    findings: dict[str, Any]  # how the undocumented parts were read
+    findings: dict[str, Any] = field(compare=False)  # how the undocumented parts were read
 
     @property
     def default_bucket(self) -> Size:
@@ -146,8 +146,8 @@ def _hash(weights: Path, config: Path) -> tuple[dict[Path, str], list[Path]]:
 
 
 def _tokenizer_digest(folder: Path) -> str:
-    parts = {path.name: files.read_json(path) for path in folder.glob("[!.]*.json")}
-    parts |= {path.name: files.file_digest(path) for path in folder.glob("[!.]*.txt")}
+    readers = {".json": files.read_json, ".txt": files.file_digest}
+    parts = {path.name: readers[path.suffix](path) for path in loading.tokenizer_files(folder)}
     if not parts.keys() & {"tokenizer.json", "vocab.json"}:
         raise ReleaseError(f"{folder / 'tokenizer.json'} is missing. Download the whole tokenizer folder.")
     return files.digest_of(parts)

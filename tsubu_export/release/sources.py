@@ -42,7 +42,9 @@ def find_release(options: ReleaseOptions) -> Layout:
     source = str(options.source or (DEMO_RELEASE if options.model == "demo" else HUB_RELEASE))
     if (options.source is None and options.model != "demo") or hub.is_hub_id(source):
         remedy = "Give --source a downloaded copy of the release, or try the toolchain with --model demo."
-        place = _fetch(source, options.revision, lambda files: _needed(files, source, options), remedy)
+        newest = options.snapshot is None
+        folder = hub.fetch(source, options.revision, lambda files: _needed(files, source, options), remedy, newest)
+        place = Place(folder, source, folder.name)
     else:
         place = _local(source, options.revision, "--source", "--revision")
 
@@ -88,11 +90,7 @@ def fetch_vae(repository: str, revision: str | None) -> Place:
             raise ReleaseError(f"{repository} has no {VAE_WEIGHTS}, and only safetensors are read. Use --vae.")
         return [VAE_CONFIG, VAE_WEIGHTS]
 
-    return _fetch(repository, revision, choose, "Give --vae a downloaded copy of this VAE, or try --model demo.")
-
-
-def _fetch(repository: str, revision: str | None, choose: hub.Chooser, remedy: str) -> Place:
-    folder = hub.fetch(repository, revision, choose, remedy)
+    folder = hub.fetch(repository, revision, choose, "Give --vae a downloaded copy of this VAE, or try --model demo.")
     return Place(folder, repository, folder.name)
 
 
@@ -125,7 +123,7 @@ def _local_vae(source: str, revision: str | None) -> Place:
 
 def _snapshots(folder: Path, model: str) -> dict[str, Path]:
     """The snapshots at or under `folder`: a release, a model, its snapshots/ or one of them."""
-    if (folder / WEIGHTS).exists() or re.fullmatch(r"snapshot-\d+", folder.name):
+    if (folder / WEIGHTS).exists() or _is_step(folder.name):
         return {folder.name: folder}
     for parent in (folder / model / "snapshots", folder / "snapshots", folder):
         if found := {path.name: path for path in parent.glob("snapshot-*") if path.is_dir() and _is_step(path.name)}:
@@ -164,6 +162,8 @@ def _needed(files: list[str], source: str, options: ReleaseOptions) -> list[str]
     snapshot = parent / _choose_snapshot(names, options, source)
     required = [f"{snapshot}/{WEIGHTS}", f"{snapshot}/{METADATA}", f"{ENCODER}/{ENCODER_WEIGHTS}"]
     required += [f"{ENCODER}/{ENCODER_CONFIG}", f"{ENCODER}/tokenizer/tokenizer_config.json"]
+    if f"{ENCODER}/tokenizer/vocab.json" not in files:
+        required.append(f"{ENCODER}/tokenizer/tokenizer.json")
     hashes = (f"{snapshot}/{INTEGRITY}", f"{ENCODER}/{INTEGRITY}")
     tokenizer = re.compile(rf"{ENCODER}/tokenizer/[^/]+\.(json|txt)")
     return sorted({*required, *(file for file in files if file in hashes or tokenizer.fullmatch(file))})
