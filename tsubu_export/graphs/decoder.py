@@ -57,6 +57,11 @@ def _upsample(x: Value, layer: nn.Conv2d) -> Value:
     taps = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
     kernel = torch.einsum("ay,bx,oiyx->ioab", taps, taps, layer.weight)
     graph = x.graph
+    if not graph.dialect.processor:
+        # Neither GPU library has a transposed convolution in BF16. Each of its four phases is a 2x2 convolution.
+        phases = kernel.unflatten(3, (2, 2)).unflatten(2, (2, 2)).flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
+        y = x.op("Conv", graph.weight(phases), graph.constant(layer.bias.repeat(4), graph.dtype), pads=[1] * 4)
+        return y.wide().op("DepthToSpace", blocksize=2).op("Slice", [1, 1], [-1, -1], [2, 3]).narrow()
     weight, bias = graph.weight(kernel), graph.constant(layer.bias, graph.dtype)
     return x.op("ConvTranspose", weight, bias, strides=[2, 2], pads=[1] * 4)
 
@@ -65,8 +70,10 @@ def _group_norm(x: Value, layer: nn.GroupNorm) -> Value:
     graph, groups = x.graph, layer.num_groups
     if graph.dialect.processor:
         return _group_norm_by_reductions(x.wide(), layer)
+    # One channel for each group, since versions of the operator disagree on the scale's length otherwise.
+    # InstanceNormalization would do as well, but ONNX Runtime has no CUDA kernel for it at this opset.
     one, zero = graph.constant([1] * groups, FLOAT), graph.constant([0] * groups, FLOAT)
-    normed = x.wide().reshape(0, groups, -1).op("InstanceNormalization", one, zero, epsilon=layer.eps)
+    normed = x.wide().reshape(0, groups, -1).op("GroupNormalization", one, zero, num_groups=groups, epsilon=layer.eps)
     return normed.op("Reshape", x.op("Shape")) * layer.weight[:, None, None] + layer.bias[:, None, None]
 
 

@@ -65,6 +65,17 @@ def read_text(dit: DiT, block: Block, x: Value, key: Value, value: Value, bias: 
     return layers.linear(layers.attention(q, key, value, size, count, bias), block.cross_attention.output)
 
 
+def read_text_fused(dit: DiT, block: Block, x: Value, key: Value, value: Value, bias: Value) -> Value:
+    """`read_text` for keys and values [B, L, d] and a bias [B, 1, N, L]."""
+    q, count = _norm_heads(layers.linear(x, block.cross_attention.query), dit.spec.head_size), dit.spec.heads
+    mixed = q.narrow().op("Attention", key, value, bias, q_num_heads=count, kv_num_heads=count)
+    return layers.linear(mixed, block.cross_attention.output)
+
+
+def _norm_heads(x: Value, size: int) -> Value:
+    return layers.rms_norm(x.reshape(0, 0, -1, size), size).reshape(0, 0, -1)
+
+
 def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cross_attend: CrossAttend) -> Value:
     """Embedded patches [R, N, d] and conditions [R, d] to the residual [R, N, 128]. The stream stays in FP32."""
     width, stack = dit.spec.width, blocks(dit)
@@ -72,7 +83,14 @@ def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cros
     offsets = torch.stack([block.modulation_offset for block in stack])
     offsets[:, 1::3] += 1  # every branch multiplies by 1 + scale
     shared = layers.linear(condition, dit.shared_modulation).wide().reshape(0, 1, 9, width)
-    modulation = iter((shared + offsets).reshape(0, 9 * len(stack), width).split([1] * (9 * len(stack)), axis=1))
+    vectors = (shared + offsets).reshape(0, 9 * len(stack), width)
+    if x.graph.dialect.processor:
+        modulation = iter(vectors.split([1] * (9 * len(stack)), axis=1))
+    else:  # past 32 outputs, ONNX Runtime's CUDA Split goes through host memory, which a CUDA graph can't replay
+        modulation = (one for nine in vectors.split([9] * len(stack), axis=1) for one in nine.split([1] * 9, axis=1))
+    if x.graph.dialect.fused:  # RotaryEmbedding wants half of each table, once for every row
+        half, rows = dit.spec.head_size // 2, shared.op("Slice", [0, 0], [1, 1], [2, 3]).reshape(0, 1, 1) * 0
+        cos, sin = (table.split([half, half])[1].reshape(1, -1, half) + rows for table in (cos, sin))
 
     def branch(x: Value, layer: Callable[[Value], Value]) -> Value:
         shift, scale, gate = next(modulation), next(modulation), next(modulation)
@@ -106,6 +124,12 @@ def _self_attention(dit: DiT, block: Block, x: Value, cos: Value, sin: Value) ->
         return layers.rotate(layers.rms_norm(projected, size).transpose(0, 2, 1, 3), cos, sin, size)
 
     weights, biases = layer.qkv.weight.chunk(3), layer.qkv.bias.chunk(3)
+    if x.graph.dialect.fused:  # Q and K share each kernel, and nothing is transposed
+        both = layers.affine(x, *(torch.cat([half_split(q), half_split(k)]) for q, k, _ in (weights, biases)))
+        both = _norm_heads(both, size).op("RotaryEmbedding", cos, sin, num_heads=2 * count)
+        q, k = both.narrow().split([count * size] * 2)
+        mixed = q.op("Attention", k, layers.affine(x, weights[2], biases[2]), q_num_heads=count, kv_num_heads=count)
+        return layers.linear(mixed, layer.output)
     q, k = positioned(weights[0], biases[0]), positioned(weights[1], biases[1])
     v = layers.heads(layers.affine(x, weights[2], biases[2]), size, count)
     return layers.linear(layers.attention(q, k, v, size, count), layer.output)
