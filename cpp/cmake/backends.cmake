@@ -1,0 +1,41 @@
+# Adds the back ends in TSUBU_BACKENDS to the library.
+string(REPLACE "," ";" backends "${TSUBU_BACKENDS}")
+if(NOT backends MATCHES "^(cpu|cuda|tensorrt)(;(cpu|cuda|tensorrt))*$")
+  message(FATAL_ERROR "TSUBU_BACKENDS is '${TSUBU_BACKENDS}'; choose from cpu, cuda and tensorrt")
+endif()
+foreach(backend IN LISTS backends)
+  string(TOUPPER ${backend} macro)
+  target_sources(tsubu PRIVATE src/backends/${backend}.cpp)
+  target_compile_definitions(tsubu PRIVATE TSUBU_${macro})
+endforeach()
+
+if(backends MATCHES "cpu|cuda")
+  find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h REQUIRED HINTS ${ONNXRUNTIME_ROOT}
+    PATH_SUFFIXES include onnxruntime onnxruntime/core/session)
+  find_library(ONNXRUNTIME_LIBRARY onnxruntime REQUIRED HINTS ${ONNXRUNTIME_ROOT} PATH_SUFFIXES lib)
+  target_sources(tsubu PRIVATE src/backends/session.cpp)
+  target_include_directories(tsubu SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
+  # It is opened at run time, so only its folder is recorded.
+  cmake_path(GET ONNXRUNTIME_LIBRARY PARENT_PATH folder)
+  set_property(TARGET tsubu APPEND PROPERTY BUILD_RPATH ${folder})
+  set_property(TARGET tsubu APPEND PROPERTY INSTALL_RPATH ${folder})
+endif()
+
+if(backends MATCHES "cuda|tensorrt")
+  if(NOT TARGET CUDA::cudart_static)
+    find_package(CUDAToolkit 12 REQUIRED)
+  endif()
+  target_sources(tsubu PRIVATE src/backends/gpu.cpp)
+  target_link_libraries(tsubu PRIVATE CUDA::cudart_static)
+endif()
+
+if(backends MATCHES "tensorrt")
+  if(NOT TARGET TensorRT::TensorRT)
+    find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h REQUIRED HINTS ${TENSORRT_ROOT} PATH_SUFFIXES include)
+    find_library(TENSORRT_LIBRARY NAMES nvinfer tensorrt_rtx NAMES_PER_DIR REQUIRED HINTS ${TENSORRT_ROOT} PATH_SUFFIXES lib)
+    add_library(TensorRT::TensorRT UNKNOWN IMPORTED)
+    set_target_properties(TensorRT::TensorRT PROPERTIES
+      IMPORTED_LOCATION ${TENSORRT_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${TENSORRT_INCLUDE_DIR})
+  endif()
+  target_link_libraries(tsubu PRIVATE TensorRT::TensorRT)
+endif()

@@ -1,0 +1,123 @@
+// The C boundary: pointers and struct sizes are checked here, and every exception ends here.
+#include "error.hpp"
+#include "noise.hpp"
+#include "pipeline.hpp"
+#include "png.hpp"
+
+using namespace tsubu::core;
+
+namespace {
+
+thread_local std::string message;
+thread_local const char* last_error = "";
+
+tsubu_status report(tsubu_status status, const char* text) noexcept {
+    try {
+        message = printable(text);
+        last_error = message.c_str();
+    } catch (...) {
+        last_error = "out of memory";
+    }
+    return status;
+}
+
+tsubu_status guarded(const auto& work) {
+    try {
+        work();
+        return TSUBU_OK;
+    } catch (const Failure& failure) {
+        return report(failure.status, failure.what());
+    } catch (const std::bad_alloc&) {
+        return report(TSUBU_ERROR_MEMORY, "out of memory; ask for fewer images in one call");
+    } catch (const std::exception& error) {
+        return report(TSUBU_ERROR_INTERNAL, error.what());
+    } catch (...) {
+        return report(TSUBU_ERROR_INTERNAL, "a callback or a library threw an unknown exception");
+    }
+}
+
+template <class T>
+T& required(T* pointer, const char* name) {
+    if (!pointer) fail(TSUBU_ERROR_REQUEST, name, " must not be NULL");
+    return *pointer;
+}
+
+// The structs have had one size so far. When one grows, the older sizes get the new fields' defaults here.
+template <class T>
+const T& sized(const T* settings, const char* name) {
+    if (required(settings, name).struct_size != sizeof(T)) {
+        fail(TSUBU_ERROR_REQUEST, name, " has a struct_size of ", settings->struct_size, ", not ", sizeof(T),
+             "; start from tsubu_default_", name, "(), and use a libtsubu no older than its header");
+    }
+    return *settings;
+}
+
+}  // namespace
+
+const char* tsubu_version() { return TSUBU_VERSION; }
+
+const char* tsubu_last_error() { return last_error; }
+
+tsubu_status tsubu_open(const char* bundle, const tsubu_options* options, tsubu_pipeline** pipeline) {
+    return guarded([&] {
+        required(pipeline, "pipeline") = nullptr;
+        const tsubu_options settings = options ? sized(options, "options") : tsubu_default_options();
+        if (settings.gpu < 0) fail(TSUBU_ERROR_REQUEST, "gpu must be 0 or more, not ", settings.gpu);
+        if (settings.threads < 0 || settings.threads > 1024) {
+            fail(TSUBU_ERROR_REQUEST, "threads must be from 0 to 1024, not ", settings.threads);
+        }
+        Bundle opened(&required(bundle, "bundle"));
+        *pipeline = new tsubu_pipeline(opened, settings);
+    });
+}
+
+tsubu_status tsubu_close(tsubu_pipeline* pipeline) {
+    return guarded([&] {
+        if (pipeline) pipeline->refuse_own_callback();
+        delete pipeline;
+    });
+}
+
+const tsubu_info* tsubu_pipeline_info(const tsubu_pipeline* pipeline) { return pipeline ? &pipeline->info : nullptr; }
+
+tsubu_status tsubu_tokenize(const tsubu_pipeline* pipeline, const char* prompt, int32_t ids[TSUBU_MAX_TOKENS],
+                            size_t* length, size_t* dropped) {
+    return guarded([&] {
+        const Prompt found = required(pipeline, "pipeline").tokenizer(&required(prompt, "prompt"));
+        required(length, "length") = found.ids.size();
+        std::ranges::copy(found.ids, &required(ids, "ids"));
+        if (dropped) *dropped = found.dropped;
+    });
+}
+
+tsubu_status tsubu_noise(uint64_t seed, float* values, size_t length) {
+    return guarded([&] { fill_noise(seed, {length ? &required(values, "values") : nullptr, length}); });
+}
+
+tsubu_status tsubu_generate(tsubu_pipeline* pipeline, const tsubu_request* request, tsubu_result** result) {
+    return guarded([&] {
+        required(result, "result") = nullptr;
+        *result = required(pipeline, "pipeline").generate(sized(request, "request")).release();
+    });
+}
+
+size_t tsubu_result_count(const tsubu_result* result) { return result ? result->pictures.size() : 0; }
+
+const tsubu_image* tsubu_result_image(const tsubu_result* result, size_t index) {
+    return index < tsubu_result_count(result) ? &result->pictures[index].image : nullptr;
+}
+
+tsubu_status tsubu_result_png(tsubu_result* result, size_t index, const char** bytes, size_t* length) {
+    return guarded([&] {
+        if (index >= required(result, "result").pictures.size()) {
+            fail(TSUBU_ERROR_REQUEST, "the result has no image ", index, "; use an index below ", result->pictures.size());
+        }
+        const std::lock_guard lock(result->encoding);
+        auto& picture = result->pictures[index];
+        if (picture.png.empty()) picture.png = encode_png(picture.image);
+        required(bytes, "bytes") = picture.png.data();
+        required(length, "length") = picture.png.size();
+    });
+}
+
+void tsubu_result_free(tsubu_result* result) { delete result; }

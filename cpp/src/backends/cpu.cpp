@@ -1,0 +1,48 @@
+// ONNX Runtime on the processor, in plain FP32.
+#include <sys/utsname.h>
+
+#include "session.hpp"
+
+namespace tsubu::core {
+namespace {
+
+class Cpu final : public Backend {
+public:
+    Cpu(Bundle& bundle, const Target& target, int threads) {
+        utsname system{};
+        uname(&system);
+        library = load_onnxruntime();
+        precision = target.precision;
+        device = concat(system.machine, " CPU");
+        for (const Stage stage : {encoder, conditioner, step, decoder}) {
+            Ort::SessionOptions options = session_options(threads);
+            if (stage != step) options.DisableCpuMemArena();  // an arena only grows
+            sessions_.emplace_back(bundle.stage(target, stage), options);
+        }
+    }
+
+    Tensors run(Stage stage, const Tensors& inputs) override { return sessions_[stage].run(inputs); }
+
+    Tensor sample(Tensors inputs, const Schedule& schedule) override {
+        for (int64_t index = 0; index < schedule.evaluations(); ++index) {
+            inputs["time"] = schedule.timeline[index];
+            inputs["coefficients"] = schedule.coefficients[index];
+            Tensors outputs = run(step, inputs);
+            inputs["state"] = outputs["next_state"];
+            inputs["previous"] = outputs["velocity"];
+            if (schedule.after) schedule.after(index);
+        }
+        return inputs["state"];
+    }
+
+private:
+    std::vector<Session> sessions_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_cpu(Bundle& bundle, std::span<const Target> built, const tsubu_options& options) {
+    return std::make_unique<Cpu>(bundle, built.front(), options.threads);
+}
+
+}  // namespace tsubu::core

@@ -1,0 +1,88 @@
+// ONNX Runtime's CUDA provider. It runs on our stream and we record the graphs: its own belong to the thread that
+// made them, and end every replay by waiting for the GPU.
+#include <algorithm>
+
+#include "gpu.hpp"
+#include "session.hpp"
+
+namespace tsubu::core {
+namespace {
+
+class Sessions final : public Library {
+public:
+    Sessions(Bundle& bundle, const Target& target, int gpu, cudaStream_t stream)
+        : memory_("Cuda", OrtDeviceAllocator, gpu, OrtMemTypeDefault) {
+        queued_.AddConfigEntry("disable_synchronize_execution_providers", "1");
+        releasing_.AddConfigEntry("memory.enable_memory_arena_shrinkage", concat("gpu:", gpu).c_str());
+        Ort::CUDAProviderOptions provider;
+        provider.Update({{"device_id", concat(gpu)},
+                         {"use_tf32", "0"},
+                         {"arena_extend_strategy", "kSameAsRequested"},
+                         {"cudnn_conv_algo_search", "HEURISTIC"}});  // a timed search may differ in each process
+        provider.UpdateWithValue("user_compute_stream", stream);
+        for (const Stage stage : {encoder, conditioner, step, decoder}) {
+            Ort::SessionOptions options = session_options(1);
+            options.AddConfigEntry("session.use_device_allocator_for_initializers", "1");
+            // This rewrite swallows the cast in front of a norm, and leaves a mix of types that has no BF16 kernel.
+            options.AddConfigEntry("optimization.disable_specified_optimizers", "SimplifiedLayerNormFusion");
+            // A graph would not replay a node that runs on the CPU.
+            if (stage == step) options.AddConfigEntry("session.disable_cpu_ep_fallback", "1");
+            options.AppendExecutionProvider_CUDA_V2(*provider);
+            sessions_.emplace_back(bundle.stage(target, stage), options);
+        }
+    }
+
+    // A session's arena keeps a block for every size that it has met, so a new shape empties it afterwards.
+    std::optional<Tensors> run_itself(Stage stage, const Tensors& inputs) override {
+        std::vector<Shape> shapes;
+        for (const auto& [name, tensor] : inputs) shapes.push_back(tensor.shape);
+        std::swap(shapes, shapes_[stage]);
+        const bool changed = !shapes.empty() && shapes != shapes_[stage];
+        return changed ? sessions_[stage].run(inputs, releasing_) : sessions_[stage].run(inputs);
+    }
+
+    // The step's activations lie in its session's arena, which is never emptied and serves only this stream.
+    Call prepare(Stage stage, const Tensors& inputs) override {
+        Session& step = sessions_[stage];
+        Tensors outputs;
+        for (const std::string& name : step.outputs) outputs[name] = inputs.at("state");
+        return {outputs, 0, [this, &step, inputs, outputs](const Addresses& addresses) {
+                    attempt("run " + step.name, [&] {
+                        Ort::IoBinding binding(step.session);
+                        for (const auto& [name, form] : inputs) {
+                            binding.BindInput(name.c_str(), view(memory_, form, addresses.at(name)));
+                        }
+                        for (const auto& [name, form] : outputs) {
+                            binding.BindOutput(name.c_str(), view(memory_, form, addresses.at(name)));
+                        }
+                        step.session.Run(queued_, binding);
+                    });
+                }};
+    }
+
+private:
+    Ort::MemoryInfo memory_;
+    Ort::RunOptions queued_, releasing_;
+    std::vector<Session> sessions_;
+    std::map<Stage, std::vector<Shape>> shapes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_cuda(Bundle& bundle, std::span<const Target> built, const tsubu_options& options) {
+    const Card card = find_card(options.gpu);
+    const std::string library = load_onnxruntime();
+    if (!std::ranges::count(Ort::GetAvailableProviders(), "CUDAExecutionProvider")) {
+        fail(TSUBU_ERROR_BACKEND, "this ", library, " is the CPU's; put a CUDA build of it on LD_LIBRARY_PATH");
+    }
+    const auto target =
+        std::ranges::find_if(built, [&](const Target& entry) { return entry.precision != "bf16" || card.capability >= 80; });
+    if (target == built.end()) {
+        fail(TSUBU_ERROR_BACKEND, "the graphs are bf16, which ", card.name, " lacks. ", rebuild_here(bundle, "cuda"));
+    }
+    return open_gpu(card, library, target->precision, [&](cudaStream_t stream) {
+        return attempt("start on the GPU", [&] { return std::make_unique<Sessions>(bundle, *target, card.index, stream); });
+    });
+}
+
+}  // namespace tsubu::core

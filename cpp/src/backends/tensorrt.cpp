@@ -1,0 +1,189 @@
+// TensorRT 10 and 11, and TensorRT-RTX. The headers that it is compiled against decide which.
+#include <NvInferRuntime.h>
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "error.hpp"
+#include "gpu.hpp"
+
+namespace tsubu::core {
+namespace {
+
+namespace trt = nvinfer1;
+using Context = std::shared_ptr<trt::IExecutionContext>;
+
+#ifdef TRT_MAJOR_RTX
+constexpr auto product = "TensorRT-RTX";
+#else
+constexpr auto product = "TensorRT";
+#endif
+
+// TensorRT says why a call failed only to a logger, and keeps the first that a process gives it.
+class Logger final : public trt::ILogger {
+public:
+    static Logger& instance() {
+        static Logger& logger = *new Logger;
+        return logger;
+    }
+
+    void log(Severity severity, const char* message) noexcept override {
+        const std::lock_guard lock(mutex_);
+        if (severity <= Severity::kERROR) std::snprintf(latest_.data(), latest_.size(), "%s", message);
+    }
+
+    std::string take() {
+        const std::lock_guard lock(mutex_);
+        const auto said = std::exchange(latest_, {});
+        return said[0] ? said.data() : "it gave no reason";
+    }
+
+private:
+    std::mutex mutex_;
+    std::array<char, 1024> latest_{};
+};
+
+class Plan {
+public:
+    Plan(trt::IRuntime& runtime, const std::filesystem::path& path, Stage stage, std::string remedy)
+        : stage_(stage), remedy_(std::move(remedy)) {
+        const size_t size = std::filesystem::file_size(path);
+        engine_.reset(runtime.deserializeCudaEngine(map_file(path, size).get(), size));
+        require(engine_ != nullptr, "load");
+#ifdef TRT_MAJOR_RTX
+        settings_.reset(engine_->createRuntimeConfig());
+        require(settings_ != nullptr, "configure");
+        kernels_.reset(settings_->createRuntimeCache());  // so that the step's contexts share what is compiled
+        require(kernels_ && settings_->setRuntimeCache(*kernels_), "configure");
+        settings_->setExecutionContextAllocationStrategy(our_memory);
+        // The default swaps in tuned kernels when they are ready, so a seed would not give the same bits twice
+        // and a graph would keep the slow ones. The text stages meet too many shapes to compile for each.
+        using Tuning = trt::DynamicShapesKernelSpecializationStrategy;
+        settings_->setDynamicShapesKernelSpecializationStrategy(stage >= step ? Tuning::kEAGER : Tuning::kNONE);
+#endif
+    }
+
+    Call prepare(const Tensors& inputs, cudaStream_t stream) {
+        const Context context = context_ ? context_ : make_context();
+        if (stage_ != step) context_ = context;  // a graph is valid only while its context keeps its shape
+
+        std::vector<std::string> names;
+        for (int32_t index = 0; index < engine_->getNbIOTensors(); ++index) names.push_back(engine_->getIOTensorName(index));
+        for (const std::string& name : names) {
+            if (engine_->getTensorIOMode(name.c_str()) == trt::TensorIOMode::kINPUT) set_shape(*context, name, inputs);
+        }
+        Call call{{}, context->updateDeviceMemorySizeForShapes(), nullptr};
+        for (const std::string& name : names) {
+            if (engine_->getTensorIOMode(name.c_str()) == trt::TensorIOMode::kINPUT) continue;
+            const trt::Dims dims = context->getTensorShape(name.c_str());
+            const Shape shape(dims.d, dims.d + std::max(dims.nbDims, 0));
+            require(!shape.empty() && std::ranges::min(shape) > 0, "find the output shapes of");
+            call.outputs[name] = {dtype(name), shape, nullptr};
+        }
+
+        call.enqueue = [=, this, scratch = call.scratch, bound = std::vector<void*>()](const Addresses& addresses) mutable {
+            std::vector<void*> wanted;
+            for (const std::string& name : names) wanted.push_back(addresses.at(name));
+            wanted.push_back(addresses.at("scratch"));
+            if (wanted != bound) {  // between the warm-up and the recording, the context is left alone
+                context->setDeviceMemoryV2(wanted.back(), scratch);
+                for (size_t at = 0; at < names.size(); ++at) require(context->setTensorAddress(names[at].c_str(), wanted[at]), "bind");
+                bound = wanted;
+            }
+            require(context->enqueueV3(stream), "run");
+        };
+#ifdef TRT_MAJOR_RTX
+        call.capturable = [=] { return context->isStreamCapturable(stream); };
+#endif
+        return call;
+    }
+
+private:
+    // The default reserves activations for the largest batch, in every context.
+    static constexpr auto our_memory = trt::ExecutionContextAllocationStrategy::kUSER_MANAGED;
+
+    void require(bool worked, const char* doing) const {
+        if (worked) return;
+        fail(TSUBU_ERROR_BACKEND, product, " can't ", doing, " the ", stage_names[stage_], " engine: ", Logger::instance().take(),
+             ". ", remedy_);
+    }
+
+    Context make_context() const {
+#ifdef TRT_MAJOR_RTX
+        const Context context(engine_->createExecutionContext(settings_.get()));
+#else
+        const Context context(engine_->createExecutionContext(our_memory));
+#endif
+        require(context != nullptr, "start");
+        return context;
+    }
+
+    Dtype dtype(const std::string& name) const {
+        const trt::DataType type = engine_->getTensorDataType(name.c_str());
+        if (type != trt::DataType::kFLOAT && type != trt::DataType::kINT32) {
+            fail_bundle("the ", stage_names[stage_], " engine is damaged: ", name, " is neither float32 nor int32");
+        }
+        return type == trt::DataType::kFLOAT ? Dtype::float32 : Dtype::int32;
+    }
+
+    void set_shape(trt::IExecutionContext& context, const std::string& name, const Tensors& inputs) const {
+        const auto given = inputs.find(name);
+        if (given == inputs.end() || given->second.dtype != dtype(name) || given->second.shape.size() > trt::Dims::MAX_DIMS) {
+            fail_bundle("the bundle is damaged: it has no ", name, " that fits the ", stage_names[stage_], " engine");
+        }
+        trt::Dims dims{};
+        dims.nbDims = int32_t(given->second.shape.size());
+        std::ranges::copy(given->second.shape, dims.d);
+        require(context.setInputShape(name.c_str(), dims), "give this shape to");
+    }
+
+    Stage stage_;
+    std::string remedy_;
+    // Each of these must outlive those below it.
+    std::unique_ptr<trt::ICudaEngine> engine_;
+#ifdef TRT_MAJOR_RTX
+    std::unique_ptr<trt::IRuntimeCache> kernels_;
+    std::unique_ptr<trt::IRuntimeConfig> settings_;
+#endif
+    Context context_;
+};
+
+class Plans final : public Library {
+public:
+    Plans(Bundle& bundle, const Target& target, cudaStream_t stream)
+        : runtime_(trt::createInferRuntime(Logger::instance())), stream_(stream) {
+        if (!runtime_) fail(TSUBU_ERROR_BACKEND, product, " can't start: ", Logger::instance().take(), ". Check its install");
+        for (const Stage stage : {encoder, conditioner, step, decoder}) {
+            plans_.emplace_back(*runtime_, bundle.stage(target, stage), stage, rebuild_here(bundle, "tensorrt"));
+        }
+    }
+
+    Call prepare(Stage stage, const Tensors& inputs) override { return plans_[stage].prepare(inputs, stream_); }
+
+private:
+    std::unique_ptr<trt::IRuntime> runtime_;
+    cudaStream_t stream_;
+    std::vector<Plan> plans_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_tensorrt(Bundle& bundle, std::span<const Target> built, const tsubu_options& options) {
+    const Card card = find_card(options.gpu);
+    const std::string arch = concat("sm", card.capability);
+    // Python spells the rest of the version in several ways. TensorRT itself refuses an engine of another build.
+    const std::string release = concat(getInferLibMajorVersion(), '.', getInferLibMinorVersion(), '.', getInferLibPatchVersion(), '.');
+    const std::string library = concat(product, ' ', release, getInferLibBuildVersion());
+    const Target& target = built.front();
+    const Engine& engine = target.engine;
+    if (engine.library != product || !(engine.version + '.').starts_with(release) || engine.gpu_arch != arch) {
+        fail(TSUBU_ERROR_BACKEND, "the engines are for ", engine.library, ' ', engine.version, " on ", engine.gpu_arch,
+             ", and this program has ", library, " on ", arch, " (", card.name, "). ", rebuild_here(bundle, "tensorrt"),
+             ", with the same library in Python");
+    }
+    return open_gpu(card, library, target.precision,
+                    [&](cudaStream_t stream) { return std::make_unique<Plans>(bundle, target, stream); });
+}
+
+}  // namespace tsubu::core

@@ -1,0 +1,36 @@
+// Failures inside the library. Each message gives the cause and the remedy; api.cpp turns them into status codes.
+#pragma once
+
+#include <tsubu/tsubu.h>
+
+#include <locale>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace tsubu::core {
+
+struct Failure : std::runtime_error {
+    Failure(tsubu_status code, const std::string& message) : std::runtime_error(message), status(code) {}
+    tsubu_status status;
+};
+
+std::string concat(const auto&... parts) {
+    std::ostringstream text;
+    text.imbue(std::locale::classic());  // the host's locale may group digits
+    (text << ... << parts);
+    return text.str();
+}
+
+[[noreturn]] void fail(tsubu_status status, const auto&... parts) { throw Failure(status, concat(parts...)); }
+
+[[noreturn]] void fail_bundle(const auto&... parts) {
+    fail(TSUBU_ERROR_BUNDLE, parts..., "; copy the bundle again, or rebuild it with `tsubu-export build`");
+}
+
+// Adds an item to a list in a message.
+inline void append(std::string& list, const std::string& item, const char* separator = ", ") {
+    list += list.empty() ? item : separator + item;
+}
+
+}  // namespace tsubu::core

@@ -1,0 +1,24 @@
+// Turns a request into a checked job.
+#pragma once
+
+#include "framing.hpp"
+#include "tokenizer.hpp"
+
+namespace tsubu::core {
+
+struct Job {
+    Prompt prompt, negative_prompt;
+    Framing framing;
+    size_t bucket, sampler;  // indices into the manifest's lists
+    int32_t steps, count;
+    double guidance;
+    uint64_t seed;                   // of the first image
+    std::span<const float> latents;  // empty, or in place of the seeds' noise
+};
+
+Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer& tokenizer);
+
+// The text that an image's PNG carries, in the form that Stable Diffusion tools read.
+std::string parameters(const Job& job, int32_t image, const Manifest& manifest);
+
+}  // namespace tsubu::core

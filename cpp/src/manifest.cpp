@@ -1,0 +1,155 @@
+#include "manifest.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "json.hpp"
+#include "unicode.hpp"
+
+namespace tsubu::core {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "a bundle's tables are little-endian");
+
+constexpr int64_t known_format = 1;
+constexpr std::array dtype_names{"float32", "bfloat16", "int32"};
+constexpr std::array precision_names{"fp32", "fp16", "bf16"};
+constexpr std::array backend_names{"tensorrt", "cuda", "openvino", "cpu"};
+
+size_t choice(const Json& json, std::span<const char* const> names) {
+    const auto found = std::ranges::find(names, json.text());
+    if (found == names.end()) json.damaged("it is not one of the known names");
+    return found - names.begin();
+}
+
+class Reader {
+public:
+    explicit Reader(const Json& root) {
+        for (const auto& [name, file] : root["files"].members()) {
+            require_inside(name, file);
+            files_[name] = {uint64_t(file["size"].integer(0, INT64_MAX)), file["xxh3"].text()};
+        }
+    }
+
+    Manifest manifest(const Json& root) const {
+        Manifest found;
+        found.files = files_;
+        found.model_name = root["model"]["name"].text();
+        found.model_hash = root["model"]["hash"].text();
+        found.limits = limits(root["limits"]);
+        found.tokenizer = path(root["tokenizer"]);
+        found.embeddings = table(root["embeddings"], Dtype::bfloat16, {-1, -1});
+        found.eos_id = int32_t(root["eos_id"].integer(0, found.embeddings.shape[0] - 1));
+        found.empty_hidden = table(root["empty_hidden"], Dtype::float32, {1, found.embeddings.shape[1]});
+        found.boundary_mean = table(root["boundary_mean"], Dtype::float32, {-1});
+        for (const Json& entry : root["buckets"].items()) found.buckets.push_back(bucket(entry));
+        for (const auto& [name, entry] : root["samplers"].members()) {
+            found.samplers.push_back({name, entry["label"].text(), table(entry["rows"], Dtype::float32, {-1, 7}),
+                                      table(entry["starts"], Dtype::int32, {-1})});
+        }
+        for (const Json& entry : root["targets"].items()) found.targets.push_back(target(entry));
+        for (const Json& entry : root["probes"].items()) found.probes.push_back(probe(entry));
+        return found;
+    }
+
+private:
+    static void require_inside(const std::string& name, const Json& place) {
+        static const Pattern inside("[A-Za-z0-9][A-Za-z0-9._\\-]*(/[A-Za-z0-9][A-Za-z0-9._\\-]*)*");
+        if (!inside.matches(name)) place.damaged("a path must stay inside the bundle");
+    }
+
+    std::string path(const Json& json) const {
+        const std::string name = json.text();
+        require_inside(name, json);
+        if (!files_.contains(name)) json.damaged("there is no checksum for " + name);
+        return name;
+    }
+
+    static Limits limits(const Json& json) {
+        // The upper ends keep every product of counts inside its type.
+        return {.max_batch = json["max_batch"].integer(1, 1 << 16),
+                .min_steps = json["min_steps"].integer(1),
+                .max_steps = json["max_steps"].integer(1, 1 << 14),
+                .max_prompt_characters = json["max_prompt_characters"].integer(1, 1 << 24),
+                .max_images = json["max_images"].integer(1, 1 << 16),
+                .max_original_side = json["max_original_side"].integer(1),
+                .max_guidance = json["max_guidance"].number()};
+    }
+
+    Table table(const Json& json) const {
+        Table found{path(json["file"]), uint64_t(json["offset"].integer(0, INT64_MAX)),
+                    Dtype(choice(json["dtype"], dtype_names)), {}};
+        if (found.offset % item_size(found.dtype)) json.damaged("the table is not aligned");
+        const uint64_t size = files_.at(found.file).size;
+        uint64_t room = (size - std::min(size, found.offset)) / item_size(found.dtype);
+        for (const Json& axis : json["shape"].items()) room /= found.shape.emplace_back(axis.integer(1));
+        if (room == 0) json.damaged("the table overruns " + found.file);
+        return found;
+    }
+
+    Table table(const Json& json, Dtype dtype, const Shape& shape) const {
+        const Table found = table(json);
+        if (found.dtype != dtype || !fits(found.shape, shape)) json.damaged("the table's type or shape doesn't fit");
+        return found;
+    }
+
+    Bucket bucket(const Json& json) const {
+        const auto width = json["width"].integer(1), height = json["height"].integer(1);
+        if (width % patch || height % patch) json.damaged(concat("its sides must be multiples of ", patch));
+        const Table cos = table(json["cos"], Dtype::float32, {1, 1, (width / patch) * (height / patch), -1});
+        return {{int32_t(width), int32_t(height)}, cos, table(json["sin"], Dtype::float32, cos.shape)};
+    }
+
+    Target target(const Json& json) const {
+        Target found;
+        found.backend = backend_names[choice(json["backend"], backend_names)];
+        found.precision = precision_names[choice(json["precision"], precision_names)];
+        for (size_t stage = 0; stage < stage_names.size(); ++stage) {
+            for (const Json& file : json["stages"][stage_names[stage]].items()) found.stages[stage].push_back(path(file));
+        }
+        if (json.spelling("engine") != "null") {
+            const Json engine = json["engine"];
+            found.engine = {engine["library"].text(), engine["version"].text(), engine["gpu_arch"].text()};
+        }
+        for (const Json& setting : json["verified_on"].items(true)) found.verified_on.push_back(setting.text());
+        return found;
+    }
+
+    Probe probe(const Json& json) const {
+        Probe found{Stage(choice(json["stage"], stage_names)), json["label"].text(), {}, {}, {}};
+        for (const auto& [name, entry] : json["inputs"].members()) found.inputs[name] = table(entry);
+        for (const char* precision : precision_names) {
+            for (const auto& [name, limit] : json["limits"][precision].members()) {
+                found.limits[precision][name] = limit.number();
+                found.outputs[name] = table(json["outputs"][name]);
+            }
+        }
+        return found;
+    }
+
+    std::map<std::string, File> files_;
+};
+
+}  // namespace
+
+Manifest read_manifest(const std::filesystem::path& folder) {
+    const auto file = folder / "manifest.json";
+    std::error_code error;
+    if (!std::filesystem::is_regular_file(file, error)) {
+        if (error == std::errc::permission_denied) fail_bundle(file.string(), " can't be read (", error.message(), ")");
+        fail(TSUBU_ERROR_BUNDLE, folder.string(),
+             " is not a bundle: it has no manifest.json. Make one with `tsubu-export build`, or name its folder");
+    }
+    simdjson::dom::parser parser;
+    const Json root = Json::load(parser, file);
+    if (root.spelling("kind") != "\"tsubu-bundle\"") {
+        fail(TSUBU_ERROR_BUNDLE, file.string(), " is not a tsubu manifest; name a folder that `tsubu-export build` wrote");
+    }
+    if (const auto format = root["format"].integer(1, INT64_MAX); format > known_format) {
+        fail(TSUBU_ERROR_NEWER_FORMAT, folder.string(), " has bundle format ", format, ", newer than this tsubu's ",
+             known_format, "; upgrade tsubu");
+    }
+    return Reader(root).manifest(root);
+}
+
+}  // namespace tsubu::core

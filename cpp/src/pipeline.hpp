@@ -1,0 +1,38 @@
+// What the C API's two handles hold.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "stages.hpp"
+
+struct tsubu_result {
+    struct Picture {
+        tsubu::core::Pixels pixels;
+        std::string parameters, png;
+        tsubu_image image;  // points into the above
+    };
+    std::deque<Picture> pictures;
+    std::mutex encoding;
+};
+
+struct tsubu_pipeline {
+    tsubu_pipeline(tsubu::core::Bundle& bundle, const tsubu_options& options);
+
+    std::unique_ptr<tsubu_result> generate(const tsubu_request& request);
+    void refuse_own_callback() const;
+
+    const tsubu::core::Manifest manifest;
+    const tsubu::core::Tokenizer tokenizer;
+    tsubu_info info;
+
+private:
+    tsubu::core::Stages stages_;
+    std::mutex turn_;
+    std::atomic<std::thread::id> holder_;
+    std::string fingerprint_;
+    std::vector<tsubu_size> sizes_;
+    std::vector<const char*> samplers_;
+};

@@ -1,0 +1,58 @@
+// Read-only arrays in host memory that share their storage: a vector, a mapped file or a back end's output.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <numeric>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace tsubu::core {
+
+enum class Dtype { float32, bfloat16, int32 };
+using Shape = std::vector<int64_t>;
+
+inline size_t item_size(Dtype dtype) { return dtype == Dtype::bfloat16 ? 2 : 4; }
+
+inline size_t item_count(const Shape& shape) {
+    return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies());
+}
+
+// An axis of -1 in `wanted` may have any length.
+inline bool fits(const Shape& shape, const Shape& wanted) {
+    return std::equal(shape.begin(), shape.end(), wanted.begin(), wanted.end(),
+                      [](int64_t length, int64_t needed) { return needed == -1 || length == needed; });
+}
+
+struct Tensor {
+    Dtype dtype = Dtype::float32;
+    Shape shape;
+    std::shared_ptr<const void> data;
+
+    template <class T>
+    static Tensor of(Shape shape, std::vector<T> values) {
+        auto owner = std::make_shared<std::vector<T>>(std::move(values));
+        return {std::is_same_v<T, float> ? Dtype::float32 : Dtype::int32, std::move(shape), {owner, owner->data()}};
+    }
+
+    size_t bytes() const { return item_count(shape) * item_size(dtype); }
+
+    template <class T = float>
+    std::span<const T> values() const {
+        return {static_cast<const T*>(data.get()), bytes() / sizeof(T)};
+    }
+
+    // One item of the first axis.
+    Tensor operator[](int64_t index) const {
+        Tensor item{dtype, {shape.begin() + 1, shape.end()}, nullptr};
+        item.data = {data, static_cast<const char*>(data.get()) + index * item.bytes()};
+        return item;
+    }
+};
+
+using Tensors = std::map<std::string, Tensor>;
+
+}  // namespace tsubu::core
