@@ -272,7 +272,7 @@ class _Context:
 
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
-        self._axes |= {axis: size for axis, size in zip(self._ports[name].shape, shape, strict=True)}
+        self._axes |= dict(zip(self._ports[name].shape, shape, strict=True))
         return True
 
     def get_tensor_shape(self, name):

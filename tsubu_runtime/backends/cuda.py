@@ -73,6 +73,8 @@ def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
         "arena_extend_strategy": "kSameAsRequested",
         "cudnn_conv_algo_search": "HEURISTIC",  # a timed search may choose differently in each process
     }
+    if target.precision == "fp32":
+        settings["sdpa_kernel"] = "16"  # plain products: the fused FP32 attention kernel is made of TF32 ones
     session = open_session(bundle.stage(target, stage), options, [(PROVIDER, settings)])
     if PROVIDER not in session.get_providers():  # ONNX Runtime would carry on with the CPU
         raise BackendError(f"ONNX Runtime's CUDA provider did not start; {REINSTALL}")
