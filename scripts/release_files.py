@@ -21,6 +21,9 @@ CHANNELS = 32
 Size = tuple[int, int]
 """Width, then height."""
 
+Vae = Any
+"""An AutoencoderKL, whose methods Diffusers hides from type checkers."""
+
 
 def with_transposes(*sizes: Size) -> tuple[Size, ...]:
     return tuple(dict.fromkeys(size for width, height in sizes for size in ((width, height), (height, width))))
@@ -51,7 +54,7 @@ def encoder_config(layers: int, head_dim: int, **sizes: Any) -> Qwen3_5TextConfi
     )
 
 
-def make_vae(widths: Sequence[int], layers: int, groups: int) -> AutoencoderKL:
+def make_vae(widths: Sequence[int], layers: int, groups: int) -> Vae:
     """The real VAE's architecture, 16x with attention at the lowest resolution, at five given widths."""
     return AutoencoderKL(
         block_out_channels=tuple(widths),
@@ -81,7 +84,7 @@ def write_encoder(
     write_json(folder / "tsubudit-qwen.json", {"text_config": config.to_dict()})
 
 
-def write_vae(root: Path, vae: AutoencoderKL, mean: Tensor, std: Tensor, dtype: torch.dtype = torch.float32) -> None:
+def write_vae(root: Path, vae: Vae, mean: Tensor, std: Tensor, dtype: torch.dtype = torch.float32) -> None:
     folder = root / VAE_FOLDER
     write_weights(folder / "diffusion_pytorch_model.safetensors", vae.state_dict(), dtype)
     vae.register_to_config(latents_mean=mean.tolist(), latents_std=std.tolist())
