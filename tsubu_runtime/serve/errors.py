@@ -36,7 +36,7 @@ def install(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
         return _refusal(error).response()
 
-    for kind in (HTTPException, RequestValidationError, TsubuError, Exception):
+    for kind in (HTTPException, RequestValidationError, TsubuError):
         app.add_exception_handler(kind, handle)
 
 
@@ -61,7 +61,12 @@ def _refusal(error: Exception) -> Refusal:
             return Refusal(500, "numerical_error", str(error), headers={"X-Should-Retry": "false"})
         case TsubuError():
             logger.error("%s", error)  # it may name the server's files, so the client doesn't get it
-    return Refusal(500, "internal_error", "the server failed to make the picture; its log has the cause")
+    return internal_error()
+
+
+def internal_error() -> Refusal:
+    # uvicorn drops a connection on which an exception got through, so the client must not use it again.
+    return Refusal(500, "internal_error", "the server failed; its log has the cause", headers={"Connection": "close"})
 
 
 def _malformed(error: RequestValidationError) -> Refusal:

@@ -14,7 +14,7 @@ from fastapi import Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tsubu_runtime.serve.errors import Refusal
+from tsubu_runtime.serve.errors import Refusal, internal_error
 from tsubu_runtime.serve.metrics import Metrics
 from tsubu_runtime.serve.service import KEY_VARIABLE
 
@@ -121,8 +121,9 @@ class Record:
         try:
             await self.app(scope, receive, sending)
         except Exception:
-            status = 500
-            raise
+            if status == CLIENT_LEFT:  # nothing was sent yet
+                await internal_error().response()(scope, receive, sending)
+            raise  # for the server to log
         finally:
             if for_pictures:
                 seconds = time.perf_counter() - start

@@ -1,0 +1,110 @@
+"""Deploys the shipped config as the manual says, but on CPUs. `test_ray.py` runs this inside a network namespace."""
+
+import contextlib
+import itertools
+import os
+import re
+import select
+import subprocess
+import sys
+import sysconfig
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+from scripts.load_test import ROUNDING, difference
+from tests.serve.support import GENERATIONS, Api, picture, until
+from tsubu_runtime import Pipeline
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+
+
+def deploy(bundle):
+    assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"], "Ray must be cut off"
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "TSUBU_API_KEY": "sesame"}
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # one node, which need not look for its outside address
+    (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")
+    config = yaml.safe_load(Path("deploy/ray-serve.yaml").read_text())
+    (application,) = config["applications"]
+    application["args"]["engines"] = bundle
+    application["deployments"][0]["ray_actor_options"]["num_gpus"] = 0
+    (path := Path.home() / "serve.yaml").write_text(yaml.safe_dump(config))
+    small = ["--num-cpus=2", "--object-store-memory=100000000", "--include-dashboard=false"]
+    subprocess.run([SCRIPTS / "ray", "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([SCRIPTS / "ray", "start", "--head", "--disable-usage-stats", *small], check=True)
+    subprocess.run([SCRIPTS / "serve", "run", "--non-blocking", path], check=True)
+    return Api(config["http_options"]["port"], "sesame")
+
+
+def replicas_that_answer(api, having=""):
+    """Their start times. Each scrape reaches one replica."""
+    texts = [api.scrape() for _ in range(6)]
+    return {start for text in texts if having in text for start in re.findall(r"\nprocess_start_time.*", text)}
+
+
+def answered(connections):
+    for connection in list(connections):
+        if select.select([connection.sock], [], [], 0)[0]:
+            connections.remove(connection)
+            yield connection.getresponse()
+
+
+def is_ready(api):
+    with contextlib.suppress(httpx.TransportError):
+        return api.http.get("/readyz").is_success
+
+
+def main(bundle):
+    api, pipe = deploy(bundle), Pipeline(bundle)
+    until(lambda: is_ready(api), 120, pause=0.5)
+    assert api.http.get("/v1/models").status_code == 401
+    api.http.headers["Authorization"] = "Bearer sesame"
+    assert api.http.post(GENERATIONS, json={"prompt": "a", "n": 0}).json()["error"]["param"] == "n"
+    assert api.http.post(GENERATIONS, json={"prompt": "a" * 2**21}).status_code == 413
+    assert "<title>tsubu" in api.http.get("/").text
+
+    api.openai = api.openai.with_options(max_retries=2)  # the client's default
+    seeds, served, stop = itertools.count(), {}, threading.Event()
+
+    def client():
+        while not stop.is_set():
+            seed = next(seeds)
+            served[seed] = picture(api.generate("quokka", {"seed": seed, "num_inference_steps": 16}).data[0])
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(client) for _ in range(6)]
+        try:
+            before = until(lambda: len(found := replicas_that_answer(api, 'status="200"')) == 2 and found, 120)
+            # The namespace holds no process but those started here.
+            replicas = [p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::ServeRepl")]
+            assert len(replicas) == 2
+            replicas.pop().kill()
+            goal = len(served) + 12
+            until(lambda: len(served) >= goal, 120)
+        finally:
+            stop.set()
+        for one in clients:
+            one.result()
+    for seed, image in served.items():
+        assert difference(image, pipe("quokka", seed=seed, num_inference_steps=16).images[0]) <= ROUNDING
+    until(lambda: replicas_that_answer(api) - before, 120, pause=0.5)
+
+    # More slow requests than the replicas and Ray's queue hold. Some are refused, and then all leave.
+    slow = [api.ask(num_inference_steps=250, guidance_scale=2) for _ in range(130)]
+    refused = until(lambda: next((r for r in answered(slow) if r.status == 429), None))
+    assert refused.getheader("Retry-After") == "2"
+    for connection in slow:
+        connection.close()
+    until(lambda: api.metric("tsubu_requests_total", status="499"))
+
+    logs = "".join(path.read_text(errors="replace") for path in Path.home().glob("ray/session_2*/logs/**/*.log"))
+    assert "Usage reporting is disabled" in logs
+    assert "quokka" not in logs
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
