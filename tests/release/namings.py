@@ -86,9 +86,8 @@ def schemes(draw, opaque=False):
     if opaque:
         labels = iter(draw(st.permutations([f"m{number}" for number in range(30)])))
         for key in sorted(draw(st.sets(st.sampled_from(OPAQUE), min_size=1))):
-            scheme[key] = [next(labels) if draw(st.integers(0, 3)) else name for name in scheme[key]]
-        if scheme["lists"][0] == scheme["lists"][2]:
-            scheme["lists"][1] = scheme["lists"][0]
+            hidden = {name: next(labels) for name in scheme[key] if draw(st.integers(0, 3))}
+            scheme[key] = [hidden.get(name, name) for name in scheme[key]]
     return scheme
 
 

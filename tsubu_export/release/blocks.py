@@ -41,11 +41,12 @@ def find_blocks(modules: list[Module], contents: list[Shape], skip: Shape | None
     for module in modules:
         for end in range(1, len(module.address)):
             subtrees[module.address[:end]].append(module)
+    wanted = (Counter(contents), Counter([*contents, skip]))
     blocks: list[Block] = []
     taken: set[Module] = set()
     for prefix in sorted(subtrees, key=len):
         members = subtrees[prefix]
-        if members[0] not in taken and Counter(m.shape for m in members) in map(Counter, (contents, [*contents, skip])):
+        if members[0] not in taken and Counter(m.shape for m in members) in wanted:
             address = members[0].address[: shared_length(m.address for m in members)]
             indices = [end for end in range(len(prefix), len(address) + 1) if address[end - 1][-1:].isdigit()]
             blocks.append(Block(address[: max(indices, default=None)], tuple(members), len(members) > len(contents)))
