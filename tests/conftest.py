@@ -1,6 +1,7 @@
 """Releases and bundles that the tests share. Copy a bundle before changing it."""
 
 import os
+import shutil
 
 import huggingface_hub.constants
 import pytest
@@ -53,3 +54,8 @@ def demo_bundle(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo") / "bundle"
     build(BuildOptions(ReleaseOptions("demo"), out, backend="openvino"))
     return out
+
+
+@pytest.fixture
+def bundle_copy(tiny_bundle, tmp_path):
+    return shutil.copytree(tiny_bundle, tmp_path / "bundle")

@@ -33,9 +33,12 @@ def widen(values: np.ndarray) -> np.ndarray:
 def find_bundle() -> Path:
     """The bundle that the commands use when none is named: a real model before the demo."""
     built = sorted(path.parent for path in Path("engines").glob(f"*/{MANIFEST}"))
-    for name in ("small", "base", *([] if len(built) != 1 else [built[0].name]), "demo"):
-        if Path("engines", name) in built:
-            return Path("engines", name)
+    for choice in ("small", "base"):
+        if Path("engines", choice) in built:
+            return Path("engines", choice)
+    built = [path for path in built if path.name != "demo"] or built
+    if len(built) == 1:
+        return built[0]
     if built:
         raise BundleError(f"there are several bundles; choose one with --engines: {', '.join(map(str, built))}")
     raise BundleError(

@@ -108,7 +108,7 @@ class Model(Record):
 
 class Manifest(Record):
     kind: Literal["tsubu-bundle"] = "tsubu-bundle"
-    format: int = FORMAT
+    format: Literal[1] = 1
     model: Model
     limits: Limits
     tokenizer: BundlePath

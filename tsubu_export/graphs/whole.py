@@ -22,7 +22,7 @@ def dit_graph(dit: DiT, dialect: Dialect) -> Graph:
 
     text, global_text = pieces.adapt_text(dit, hidden, valid)
     memory, bias = pieces.keys_and_values(dit, text), pieces.padding_bias(valid)
-    micro = layers.mlp(_size_features(scalars), dit.micro_conditioner.mlp)
+    micro = layers.mlp(size_features(scalars), dit.micro_conditioner.mlp)
     condition = pieces.embed_time(dit, timestep) + global_text + micro
 
     # SpaceToDepth orders a patch's values by position, then channel; the model has them the other way round.
@@ -47,7 +47,7 @@ def _rotation_tables(grid: Value, head_size: int) -> tuple[Value, Value]:
     return graph.concat([cos, cos], -1), graph.concat([sin * -1, sin], -1)
 
 
-def _size_features(scalars: Value) -> Value:
+def size_features(scalars: Value) -> Value:
     """sin and cos of float32(pi) * s * 2^j, right up to j = 31 even where the engine's sine is not.
 
     Whole turns are taken off first. Both the angle and 2^j / 2 pi are cut into pieces of at most 12 bits,

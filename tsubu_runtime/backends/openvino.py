@@ -1,6 +1,11 @@
 """OpenVINO on the processor: the fast CPU path, in BF16 where the processor has it."""
 
+import shutil
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tsubu_runtime import libraries
@@ -32,7 +37,8 @@ class OpenVino(Backend):
             settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
             path = bundle.stage(target, stage)
             try:
-                model = core.read_model(path)
+                with _without_links([bundle.file(name) for name in target.stages[stage]]) as readable:
+                    model = core.read_model(readable)
                 if stage == "decoder":  # it gets one image at a time, and needs half the memory when it knows that
                     model.reshape([1, -1, -1, model.input().partial_shape[3].get_length()])
                 return core.compile_model(model, "CPU", settings).create_infer_request()
@@ -51,6 +57,17 @@ class OpenVino(Backend):
 
     def close(self) -> None:
         self._requests.clear()
+
+
+@contextmanager
+def _without_links(files: list[Path]) -> Iterator[Path]:
+    """The first file, beside the others. OpenVINO refuses weights behind a link, which is how a hub cache has them."""
+    if not any(file.is_symlink() for file in files):
+        yield files[0]
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        main, *_ = [shutil.copyfile(file, Path(folder, file.name)) for file in files]
+        yield main
 
 
 BACKEND = OpenVino

@@ -1,0 +1,109 @@
+"""Opening bundles that were moved, damaged or tampered with."""
+
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import TypeAdapter, ValidationError
+
+from tests.helpers import QUICK, edit_manifest, stage_files
+from tsubu_runtime import BundleError, Pipeline, probes
+from tsubu_runtime.bundle import Bundle, find_bundle
+from tsubu_runtime.manifest import BundlePath
+
+
+def picture(folder, backend="cpu"):
+    with Pipeline(folder, backend) as pipe:
+        return pipe("a fox", **QUICK).images
+
+
+@pytest.mark.parametrize("backend", ["cpu", "openvino"])
+def test_a_moved_bundle_runs_also_as_a_hub_caches_symlinks(tiny_bundle, bundle_copy, tmp_path, backend):
+    wanted = picture(tiny_bundle, backend)
+    moved = bundle_copy.rename(tmp_path / "モデル é")
+    assert np.array_equal(picture(moved, backend), wanted)
+    (tmp_path / "blobs").mkdir()
+    for number, path in enumerate([path for path in moved.rglob("*") if path.is_file()]):
+        path.symlink_to(path.rename(tmp_path / "blobs" / f"{number:064x}"))
+    assert np.array_equal(picture(moved, backend), wanted)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing"])
+def test_every_damaged_file_is_named(bundle_copy, damage):
+    manifest = Bundle(bundle_copy).manifest
+    data = [manifest.tokenizer, manifest.embeddings.file, manifest.boundary_mean.file]
+    for path in [*stage_files(bundle_copy, "step"), *(bundle_copy / name for name in data)]:
+        good = path.read_bytes()
+        path.unlink()
+        if damage != "missing":
+            path.write_bytes(good[:-1] + (b"" if damage == "truncated" else bytes([good[-1] ^ 1])))
+        with pytest.raises(BundleError, match=f"{path.name} (is damaged|can't be read).*tsubu-export build"):
+            Pipeline(bundle_copy, "cpu")
+        path.write_bytes(good)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format=2, targets="in another shape"), "format 2, newer than this tsubu's 1; upgrade"),
+        (lambda m: m.update(format=0), "damaged at format"),
+        (lambda m: m.update(kind="other"), "not a tsubu manifest"),
+        (lambda m: m.update(tokenizer="../tokenizer.json"), "stay inside the bundle"),
+        (lambda m: m["targets"][0]["stages"].update(step=["/etc/hostname"]), "stay inside the bundle"),
+        (lambda m: m["targets"][0]["stages"].pop("step"), "lacks a stage"),
+        (lambda m: m["files"].pop(m["tokenizer"]), "no checksum"),
+        (lambda m: m["embeddings"].update(offset=10**9), "overruns"),
+        (lambda m: m.pop("buckets"), "damaged at buckets"),
+    ],
+)
+def test_bad_manifests_are_refused(bundle_copy, change, message):
+    edit_manifest(bundle_copy, change)
+    with pytest.raises(BundleError, match=message):
+        Pipeline(bundle_copy, "cpu")
+
+
+def test_a_cut_manifest_and_an_empty_folder(bundle_copy, tmp_path):
+    path = bundle_copy / "manifest.json"
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(BundleError, match=r"manifest\.json is damaged"):
+        Pipeline(bundle_copy)
+    with pytest.raises(BundleError, match="is not a bundle"):
+        Pipeline(tmp_path)
+
+
+@given(st.text("a./\\:\n~", max_size=8))
+def test_no_accepted_path_leaves_the_folder(tmp_path_factory, name):
+    root = tmp_path_factory.getbasetemp().resolve()
+    try:
+        TypeAdapter(BundlePath).validate_python(name)
+    except ValidationError:
+        return
+    assert root in (root / name).resolve().parents and not set(name) & set("\\:\n")
+
+
+def test_probes_run_on_the_first_load_only(bundle_copy, tmp_path, monkeypatch):
+    monkeypatch.setattr(probes.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    compared = []
+    monkeypatch.setattr(probes, "distance", lambda *pair, real=probes.distance: compared.append(1) or real(*pair))
+    picture(bundle_copy, "openvino")
+    assert not compared, "the build has verified this back end"
+    picture(bundle_copy)
+    first = len(compared)
+    picture(bundle_copy)
+    assert 4 <= first == len(compared)
+
+
+def test_the_default_bundle_is_never_the_demo_beside_a_real_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(BundleError, match="no bundle under"):
+        find_bundle()
+    for name in ("demo", "mine", "base", "small"):
+        (tmp_path / "engines" / name).mkdir(parents=True)
+        (tmp_path / "engines" / name / "manifest.json").touch()
+        assert find_bundle().name == name
+    for name in ("small", "base"):
+        shutil.move(tmp_path / "engines" / name, tmp_path / "engines" / f"old-{name}")
+    with pytest.raises(BundleError, match="several bundles"):
+        find_bundle()

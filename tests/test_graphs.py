@@ -1,0 +1,125 @@
+"""The ONNX graphs against Transformers, Diffusers and the reference DiT."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from diffusers import AutoencoderKL
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import command, relative, release_arguments
+from tsubu_export.graphs import Dialect, Graph, make_graph
+from tsubu_export.graphs.decoder import decoder_graph
+from tsubu_export.graphs.whole import size_features
+from tsubu_runtime import libraries
+from tsubu_runtime.framing import Framing
+from tsubu_runtime.manifest import STAGES
+from tsubu_runtime.rows import to_patches
+
+
+def load(graph, folder):
+    graph.save(folder / "graph.onnx", one_file=True)
+    session = libraries.onnxruntime().InferenceSession(folder / "graph.onnx", providers=["CPUExecutionProvider"])
+    return lambda **inputs: session.run(None, {name: np.asarray(value) for name, value in inputs.items()})[0]
+
+
+@pytest.fixture(scope="module", params=[Dialect(), Dialect(fused=True)], ids=lambda dialect: dialect.name)
+def encoder(request, models, tmp_path_factory):
+    return load(make_graph("encoder", models, request.param), tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.mark.parametrize("length", [1, 2, 64, 65, 96])
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_encoder_matches_transformers(encoder, models, batch, length):
+    ids = torch.randint(1000, (batch, length), generator=torch.Generator().manual_seed(length))
+    ids[-1] = 7  # repeated tokens make the hardest matrix to invert
+    embeddings = models.encoder.embed_tokens(ids).float()
+    for found, wanted in zip(encoder(embeddings=embeddings), models.encode(embeddings), strict=True):
+        assert relative(found, wanted) < 1e-5
+
+
+def test_encoder_keeps_the_cards_rounded_rope_frequencies(models):
+    frequencies = models.wide_encoder.rotary_emb.inv_freq
+    exact = 1e7 ** -(torch.arange(len(frequencies)) / len(frequencies))
+    assert torch.equal(frequencies, exact.bfloat16().float()) and not torch.equal(frequencies, exact)
+
+
+@pytest.mark.parametrize("dialect", [Dialect(), Dialect(processor=True)], ids=lambda dialect: dialect.name)
+def test_decoder_matches_diffusers_on_real_weights(dialect, tmp_path):
+    try:
+        vae = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse", use_safetensors=True).requires_grad_(False)
+    except OSError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("the hub can't be reached")
+    mean, std = torch.tensor([1.0, -2, 0, 3]), torch.tensor([5.0, 4, 6, 5])
+    decoder = load(decoder_graph(vae, mean, std, dialect), tmp_path)
+    noise = torch.randn(2, 4, 8, 12, generator=torch.Generator().manual_seed(0))
+    for latent in (noise, torch.ones(1, 4, 12, 8)):
+        wanted = vae.decode(latent * std[:, None, None] + mean[:, None, None]).sample.permute(0, 2, 3, 1) / 2 + 0.5
+        assert np.abs(decoder(patches=to_patches(latent.numpy())) - wanted.numpy()).max() < 1e-4
+
+
+def test_five_input_dit_from_the_command(tiny_release, models, tmp_path):
+    path = tmp_path / "dit.onnx"
+    assert command("tsubu-export", "onnx", path, *release_arguments(tiny_release)).returncode == 0
+    assert list(tmp_path.iterdir()) == [path]
+    session = libraries.onnxruntime().InferenceSession(path, providers=["CPUExecutionProvider"])
+    torch.manual_seed(0)
+    for lengths, (width, height) in [([1], (512, 512)), ([96, 1], (640, 384)), ([2, 64, 65], (384, 640))]:
+        batch = len(lengths)
+        inputs = {
+            "latent": torch.randn(batch, 32, height // 16, width // 16),
+            "timestep": torch.rand(batch),
+            "text_hidden": torch.randn(batch, max(lengths), 48),
+            "text_mask": torch.arange(max(lengths)) < torch.tensor(lengths)[:, None],
+            "micro_scalars": torch.tensor(Framing(width, height, 1999, 777, left=9).scalars()).repeat(batch, 1),
+        }
+        (found,) = session.run(["residual"], {name: value.numpy() for name, value in inputs.items()})
+        assert relative(found, models.dit(**inputs)) < 2e-5
+    before = path.read_bytes()
+    assert "exists" in command("tsubu-export", "onnx", path, *release_arguments(tiny_release)).stderr
+    assert path.read_bytes() == before
+
+
+def test_size_features_in_a_graph_survive_huge_angles(tmp_path):
+    graph = Graph("features", Dialect())
+    graph.output("features", ["batch", 448], size_features(graph.input("scalars", ["batch", 7])))
+    run = load(graph, tmp_path)
+
+    @settings(max_examples=50)
+    @given(st.integers(1, 9000), st.integers(1, 9000), st.integers(0, 99))
+    def check(width, height, left):
+        framing = Framing(608, 416, width, height)
+        framing = Framing(608, 416, width, height, min(left, framing.slack[0]))
+        assert np.abs(run(scalars=framing.scalars()[None])[0] - framing.features()).max() < 5e-5
+
+    check()
+
+
+@pytest.mark.parametrize("name", [*STAGES, "dit"])
+@pytest.mark.parametrize(
+    "dialect",
+    [Dialect(), Dialect("fp16"), Dialect("bf16"), Dialect("fp16", fused=True), Dialect("bf16", processor=True)],
+    ids=lambda dialect: dialect.name,
+)
+def test_graphs_are_standard_and_have_the_precision_asked(models, name, dialect, tmp_path):
+    make_graph(name, models, dialect).save(tmp_path / "graph.onnx", one_file=True)
+    model = onnx.load(tmp_path / "graph.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert [opset.domain for opset in model.opset_import] == [""]
+    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    kinds = onnx.TensorProto
+    asked = {"fp32": kinds.FLOAT, "fp16": kinds.FLOAT16, "bf16": kinds.BFLOAT16}[dialect.precision]
+
+    weights = {tensor.name for tensor in graph.initializer}
+    products = [node for node in graph.node if node.op_type in ("MatMul", "ConvTranspose")]
+    assert {types[n.input[1]] for n in products if dialect.precision == "fp32" or n.input[1] in weights} == {asked}
+    delicate = ("Sin", "Cos", "Exp", "CumSum", "ReduceMean", "ReduceL2", "Sqrt", "InstanceNormalization")
+    assert {types[node.input[0]] for node in graph.node if node.op_type in delicate} <= {kinds.FLOAT}
+    assert {types[port.name] for port in (*graph.input, *graph.output)} <= {kinds.FLOAT, kinds.INT32, kinds.BOOL}
