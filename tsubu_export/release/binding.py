@@ -67,7 +67,7 @@ def bind(stored: Shapes, text_width: int, key_map: Mapping[str, Any]) -> Binding
 
 def _given(key_map: Mapping[str, Any], roles: Shapes, shapes: Shapes) -> dict[str, str]:
     """The key map's answers. A list of several candidates is a question that is still open."""
-    names = {}
+    names: dict[str, str] = {}
     for role, value in key_map.items():
         name = value[0] if isinstance(value, list) and len(value) == 1 else value
         if role == IGNORE:
@@ -116,7 +116,7 @@ def _deduce(spec: DiTSpec, role_shapes: Shapes, shapes: Shapes, given: Mapping[s
     found: dict[str, Module] = dict(pins)
     questions: dict[str, list[str]] = {}
     top = {name: role.shape for name, role in roles.items() if "blocks." not in name}
-    kinds = [
+    kinds: list[tuple[vocabulary.Clues, dict[str, tuple[Block, Shapes]]]] = [
         (vocabulary.BLOCK, {f"{name}.": (block, under(f"{name}.")) for name, block in blocks.items()}),
         (vocabulary.ADAPTER, {f"{name}.": (block, under(f"{name}.")) for name, block in adapter.items()}),
         (vocabulary.TOP, {"": (Block((), tuple(loose)), top)}),

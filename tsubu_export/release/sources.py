@@ -66,7 +66,7 @@ def find_vae(options: ReleaseOptions, layout: Layout, metadata: dict[str, Any]) 
         lock = metadata["model_lock"]["models"]["vae"]
         pinned, revision = str(lock["id"]), lock.get("revision")
     except (KeyError, TypeError):
-        pinned = revision = None
+        pinned, revision = "", None
     if options.vae is not None:
         source = str(options.vae)
         if not hub.is_hub_id(source):
@@ -77,9 +77,10 @@ def find_vae(options: ReleaseOptions, layout: Layout, metadata: dict[str, Any]) 
         for name in filter(None, [pinned, "vae"]):
             folder = Path(os.path.normpath(layout.root / name))
             if folder.is_relative_to(layout.root) and folder.is_dir():
-                reason = "pinned by the metadata" if name == pinned else f"the release's own vae/ folder, not {pinned}"
+                instead = f", not {pinned}" if pinned else ""
+                reason = "pinned by the metadata" if name == pinned else f"the release's own vae/ folder{instead}"
                 return _local_vae(str(folder), None), reason
-    if pinned is None:
+    if not pinned:
         raise ReleaseError(f"{layout.snapshot / METADATA} names no VAE in model_lock.models.vae. Give one with --vae.")
     return fetch_vae(pinned, options.vae_revision or revision), "pinned by the metadata"
 
