@@ -51,7 +51,8 @@ class Report:
         except ValueError:
             output = out.decode(errors="replace").splitlines()
         seconds, messages = round(time.perf_counter() - start, 1), said.decode(errors="replace").splitlines()
-        self.steps[name] = dict(command=words, status=status, seconds=seconds, output=output, messages=messages)
+        self.steps[name] = {"command": words, "status": status, "seconds": seconds}
+        self.steps[name] |= {"output": output, "messages": messages}
         self._path.write_text(json.dumps(self.steps, indent=1), encoding="utf-8")
         print(f"ok in {seconds} s" if status == 0 else f"FAILED ({status}) {''.join(messages[-1:])}")
         return status == 0

@@ -9,7 +9,7 @@ import pytest
 from tests.gpu import fake_gpu
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_runtime import BackendError, Pipeline, libraries
-from tsubu_runtime.backends import backend_class, device
+from tsubu_runtime.backends import backend_class, cuda, device
 from tsubu_runtime.bundle import Bundle
 
 
@@ -33,6 +33,7 @@ def faking(backend, folder=None):
         patch.setattr(libraries, "cuda_driver", lambda: driver)
         patch.setattr(libraries, "onnxruntime", lambda extra="cpu": onnxruntime)
         patch.setattr(device, "_primary_context", device._primary_context.__wrapped__)
+        patch.setattr(cuda, "CDLL", onnxruntime.load_library)
         if backend == "tensorrt":
             patch.setattr(libraries, "tensorrt", lambda: library)
         yield Setup(backend, folder, driver, library)

@@ -184,7 +184,7 @@ class OnnxRuntime:
     cuda_version = "13.0"
 
     def __init__(self, gpu):
-        self.gpu, self.starts, self.on_host = gpu, True, []
+        self.gpu, self.starts, self.on_host, self.absent = gpu, True, [], None
 
     def __getattr__(self, name):
         return getattr(ort, name)
@@ -193,7 +193,11 @@ class OnnxRuntime:
         return ["CUDAExecutionProvider", "CPUExecutionProvider"]
 
     def preload_dlls(self):
-        pass
+        print("advice")
+
+    def load_library(self, name):
+        if self.absent and self.absent in name:
+            raise OSError(name)
 
     def InferenceSession(self, path, options, providers, enable_fallback):
         gpu, session = self.gpu, _open(path)

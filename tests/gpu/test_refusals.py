@@ -29,7 +29,7 @@ def test_a_named_back_end_fails_without_a_gpu(rtx_bundle, tmp_path, backend):
         ({"on_host": ["Conv"]}, "encoder's Conv on the CPU"),
         ({"on_host": ["Concat"]}, "step's Concat on the CPU"),
         ({"get_available_providers": lambda: ["CPUExecutionProvider"]}, "is the CPU's; run `pip uninstall"),
-        ({"preload_dlls": lambda: print("Failed to load libcublas.so.13")}, "lacks CUDA libraries.*libcublas"),
+        ({"absent": "cudnn"}, "lacks a CUDA library.*cudnn"),
         ({"cuda_version": "14.0"}, "needs a driver for CUDA 14, and this one stops at 13.0"),
         ({"__version__": "1.24.4"}, "upgrade onnxruntime-gpu"),
     ],
@@ -60,9 +60,12 @@ def test_a_foreign_engine_names_both_sides_and_the_command(fake_tensorrt, arch, 
 
 
 @pytest.mark.parametrize("arch", [75, 90])
-def test_auto_moves_on_to_cuda_on_a_card_that_rtx_cannot_serve(fake_tensorrt, arch, caplog):
+def test_auto_moves_on_to_cuda_on_a_card_that_rtx_cannot_serve(fake_tensorrt, arch, caplog, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: name)
     fake_tensorrt.driver.arch = arch
     assert choices("auto", "auto", None)[0].backend == "cuda"
+    assert "not using tensorrt: TensorRT-RTX" in caplog.text
+    caplog.clear()
     with Pipeline(fake_tensorrt.folder) as pipe:
         assert pipe.backend == "cuda"
     assert f"not sm{arch}; use --backend cuda" in caplog.text
@@ -74,6 +77,9 @@ def test_bf16_comes_first_where_the_card_has_it(fake_cuda):
         assert [choice.precision for choice in choices("cuda", "auto", None)] == wanted
     with pytest.raises(BuildError, match="no bf16 on this device"):
         choices("cuda", "bf16", None)
+    fake_cuda.driver.arch = 61
+    with pytest.raises(BuildError, match="sm75 or later, not sm61"):
+        choices("cuda", "auto", None)
 
 
 def test_unverified_engines_are_probed_on_first_load(fake_tensorrt, tmp_path, monkeypatch):

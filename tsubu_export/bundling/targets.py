@@ -1,6 +1,8 @@
 """Decides which back end and precision a build is for."""
 
+import logging
 import re
+import shutil
 from dataclasses import dataclass
 
 from tsubu_export import engines
@@ -10,6 +12,7 @@ from tsubu_runtime.errors import BackendError
 from tsubu_runtime.manifest import BACKENDS, BackendName, Engine, Precision
 
 GPU_BACKENDS: tuple[BackendName, ...] = ("tensorrt", "cuda")
+logger = logging.getLogger("tsubu")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ def choices(backend: str, precision: str, gpu_arch: str | None) -> list[Choice]:
             found += _for_backend(name, precision, gpu_arch)
         except BackendError as error:
             reasons.append(f"{name}: {error}")
+            if backend == "auto" and name in GPU_BACKENDS and not (found or gpu_arch) and shutil.which("nvidia-smi"):
+                logger.warning("not using %s", reasons[-1])  # or a GPU would go unused without a word
         if gpu_arch and (found or backend == "auto"):
             break  # nothing is run here, so a missing TensorRT is an error and not a reason to settle for less
     if not found:

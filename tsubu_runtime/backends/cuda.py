@@ -7,7 +7,9 @@ replay by waiting for the GPU.
 import contextlib
 import functools
 import io
+import os
 from collections.abc import Iterator
+from ctypes import CDLL
 from typing import Any
 
 from tsubu_runtime import libraries
@@ -27,11 +29,10 @@ _SHAPE_ARITHMETIC = {"Add", "Concat", "Div", "Gather", "Mul", "Slice", "Squeeze"
 
 
 @functools.cache
-def _preload(onnxruntime: Any) -> str:
-    """Loads CUDA and cuDNN from their pip packages, which no search path covers. Gives its complaints."""
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+def _preload(onnxruntime: Any) -> None:
+    """Loads CUDA and cuDNN from their pip packages, which no search path covers."""
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints what it can't find, though not a missing cuDNN
         onnxruntime.preload_dlls()
-    return " ".join(printed.getvalue().split())
 
 
 class Cuda(GpuBackend):
@@ -41,13 +42,18 @@ class Cuda(GpuBackend):
     def detect(cls) -> Support:
         card, onnxruntime = find_card(), libraries.onnxruntime("gpu")
         library = f"ONNX Runtime {onnxruntime.__version__}"
-        if PROVIDER not in onnxruntime.get_available_providers():
+        if PROVIDER not in onnxruntime.get_available_providers() or not onnxruntime.cuda_version:
             raise BackendError(f"this {library} is the CPU's; {REINSTALL}")
         if [int(part) for part in onnxruntime.__version__.split(".")[:2]] < _OLDEST:
             raise BackendError(f"{library} may lack CUDA kernels that tsubu needs; upgrade onnxruntime-gpu")
-        card.require_cuda(int((onnxruntime.cuda_version or "12").split(".")[0]), library)
-        if complaints := _preload(onnxruntime):
-            raise BackendError(f"{library} lacks CUDA libraries ({complaints}); {REINSTALL}")
+        major = int(onnxruntime.cuda_version.split(".")[0])
+        card.require_cuda(major, library)
+        _preload(onnxruntime)
+        for stem, version in (("cudart", major), ("cublas", major), ("cudnn", 9)):
+            try:
+                CDLL(f"{stem}64_{version}.dll" if os.name == "nt" else f"lib{stem}.so.{version}")
+            except OSError as error:
+                raise BackendError(f"{library} lacks a CUDA library ({error}); {REINSTALL}") from error
         return Support(library, card.name, cls.precisions_on(card.arch), card.arch)
 
     def load(self, bundle: Bundle, target: Target, stream: int) -> Library:

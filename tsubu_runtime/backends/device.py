@@ -32,6 +32,8 @@ class Card:
                 f"{library} needs a driver for CUDA {major}, and this one stops at {self.cuda[0]}.{self.cuda[1]}; "
                 "update the NVIDIA driver"
             )
+        if major >= 13 and capability(self.arch) < 75:
+            raise BackendError(f"{library} needs a GPU of sm75 or later, not {self.arch}; use a CPU back end")
 
 
 def capability(arch: str) -> int:

@@ -191,7 +191,12 @@ def _describe(arrays: Arrays) -> dict[str, Tensor]:
 
 
 def rebuild_here(bundle: Bundle, backend: str) -> str:
-    words = ["--model", bundle.manifest.model.name, "--backend", backend, "--out", str(bundle.folder)]
+    model = bundle.manifest.model
+    words = ["--model", model.name]
+    for option in ("source", "revision", "snapshot", "vae", "key_map"):
+        if value := model.source.get(option):
+            words += [f"--{option.replace('_', '-')}", str(value)]
+    words += ["--backend", backend, "--out", str(bundle.folder)]
     return f"Rebuild on this machine with `tsubu-export build {shlex.join(words)}`"
 
 
