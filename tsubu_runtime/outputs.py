@@ -1,6 +1,7 @@
 """Saves pictures without ever replacing a file."""
 
 import itertools
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ class Destination:
     def __init__(self, target: str) -> None:
         """`target` is a .png file or a folder. It is tried now, so that no picture is made only to be lost."""
         path = Path(target).expanduser()
-        is_folder = path.is_dir() or target.endswith(("/", "\\"))
+        is_folder = os.path.isdir(path) or target.endswith(("/", os.sep))  # noqa: PTH112 (never raises)
         if not is_folder and path.suffix.lower() in (
             ".jpg",
             ".jpeg",

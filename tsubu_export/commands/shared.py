@@ -27,7 +27,7 @@ Vae = Annotated[str | None, typer.Option(help="A folder or a hub id. Default: th
 VaeRevision = Annotated[str | None, typer.Option(help="The VAE's hub revision.")]
 KeyMap = Annotated[Path | None, typer.Option(help="JSON that names the tensors whose roles are unclear.")]
 AllowMissingHashes = Annotated[
-    bool, typer.Option("--allow-missing-hashes", help="Go on where integrity.json has no hash for a file.")
+    bool, typer.Option("--allow-missing-hashes", help="Go on where integrity.json has no hash for the weights.")
 ]
 Buckets = Annotated[str, typer.Option(help="all, or sizes such as 512x512,640x384.")]
 BundleFolder = Annotated[Path, typer.Argument(help="A folder that `build` wrote.")]

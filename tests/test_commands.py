@@ -1,0 +1,138 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from tests.helpers import SCRIPTS, command, release_arguments
+from tsubu_runtime import Pipeline
+
+
+@pytest.fixture
+def run(tiny_bundle, tmp_path):
+    return lambda *arguments: command("tsubu-run", "--engines", tiny_bundle, "--steps", 2, *arguments, cwd=tmp_path)
+
+
+def test_run_saves_what_the_api_makes(run, tiny_bundle, tmp_path):
+    options = ["--size", "160X96", "--seed", 0, "--cfg", 2.5, "--negative-prompt", "a sea", "--sampler", "euler"]
+    result = run("../[bold]a fox", *options, "--original-size", "900x300", "--crop-left", 7, "-n", 2, "-o", "絵 é")
+    assert result.stdout.splitlines() == ["絵 é/bold-a-fox-0.png", "絵 é/bold-a-fox-1.png"]
+    assert "on openvino" in result.stderr
+    settings = {"width": 160, "height": 96, "guidance_scale": 2.5, "sampler": "euler", "num_inference_steps": 2}
+    settings |= {"original_size": (300, 900), "crops_coords_top_left": (0, 7), "num_images_per_prompt": 2}
+    with Pipeline(tiny_bundle) as pipe:
+        wanted = pipe("../[bold]a fox", "a sea", seed=0, **settings).images[1]
+    found = Image.open(tmp_path / "絵 é/bold-a-fox-1.png")
+    assert np.array_equal(found, wanted) and found.text["parameters"] == wanted.info["parameters"]
+
+
+def test_runs_at_once_overwrite_nothing(tiny_bundle, tmp_path):
+    (tmp_path / "fox.png").write_text("mine")
+    line = [SCRIPTS / "tsubu-run", "a fox", "--engines", tiny_bundle, "--steps=2", "-n6", "-o", tmp_path / "fox.png"]
+    assert [process.wait() for process in [subprocess.Popen(line) for _ in range(2)]] == [0, 0]
+    assert (tmp_path / "fox.png").read_text() == "mine"
+    assert len({Image.open(path).text["parameters"] for path in tmp_path.glob("fox-*.png")}) == 12
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give either a prompt"),
+        (["a", "--steps", "1"], "steps must be"),
+        (["a", "--steps", "many"], "--steps"),
+        (["a", "--cfg", "nan"], "guidance scale"),
+        (["a", "-n", "999999999999"], "number of images"),
+        (["a", "--size", "500x500"], "choose from 128x128"),
+        (["a", "--size", "big"], "WIDTHxHEIGHT"),
+        (["a", "--backend", "metal"], "choose from auto"),
+        (["a", "-o", "fox.jpg"], "writes PNG"),
+        (["a", "-o", "/proc/pictures"], "can't write to"),
+        (["a", "-o", "x" * 300 + ".png"], "can't write to"),
+        (["a", "--engines", "nowhere"], "is not a bundle"),
+        (["--prompts-file", "nothing.txt"], "can't read nothing.txt"),
+    ],
+)
+def test_refusals_are_one_line_and_come_before_sampling(run, tmp_path, arguments, message):
+    result = run(*arguments)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode != 0 and line.startswith("error: ") and message in line
+    assert not list(tmp_path.rglob("*.png"))
+
+
+def test_a_bad_line_stops_a_prompts_file_before_any_picture(run, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a fox\n\n" + "fox " * 200 + "\n" + "a" * 30_000)
+    result = run("--prompts-file", "prompts.txt")
+    assert (
+        "line 3: the prompt is truncated" in result.stderr and "line 4: a prompt has 30000 characters" in result.stderr
+    )
+    assert result.returncode == 1 and not list(tmp_path.rglob("*.png"))
+
+
+def test_ten_thousand_prompts_run_in_flat_memory(tiny_bundle, tmp_path):
+    (tmp_path / "prompts.txt").write_text("".join(f"fox {number}\n" for number in range(10_000)))
+    options = ["--steps=2", "--sampler=euler", "--cfg=1", "--seed=0", "--prompts-file=prompts.txt"]
+    line = [SCRIPTS / "tsubu-run", "--engines", tiny_bundle, *options]
+    with psutil.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        memory = [process.memory_info().rss for number, _ in enumerate(process.stdout) if number in (1500, 9000)]
+    assert process.wait() == 0 and memory[1] < 1.05 * memory[0]
+    assert len(list(tmp_path.glob("outputs/*"))) == 10_000 and (tmp_path / "outputs/fox-9999-9999.png").exists()
+    shutil.rmtree(tmp_path / "outputs")
+
+
+def test_inspect_describes_a_bundle_and_a_release(tiny_bundle, tiny_release):
+    bundle = json.loads(command("tsubu-export", "inspect", tiny_bundle, "--json").stdout)
+    assert (
+        bundle["buckets"][0] == "128x128" and bundle["targets"][0]["verified"] and not bundle["targets"][-1]["verified"]
+    )
+    assert "max_batch: 4" in command("tsubu-export", "inspect", tiny_bundle).stdout
+    assert (
+        "middle_blocks.1.cross_attention.query.weight" in command("tsubu-export", "inspect", tiny_release.source).stdout
+    )
+
+
+def test_bench_measures_the_same_pictures_as_the_reference(tiny_bundle):
+    options = ["--steps=3", "--rounds=2", "--batch=2", "--negative", "--json"]
+    result = command("tsubu-export", "bench", tiny_bundle, *options)
+    assert result.returncode == 0, result.stderr
+    results = {entry["contender"]: entry for entry in json.loads(result.stdout)["results"]}
+    assert list(results) == ["pipeline", "tsubu-run", "card", "expert"]
+    for entry in results.values():
+        assert entry["psnr"] > 30 and entry["peak_bytes"] > 2**25 and {"step", "decoder"} <= entry["stages"].keys()
+
+
+def test_the_runtime_imports_no_training_library(tiny_bundle):
+    program = f"""
+import sys, tsubu_runtime.cli
+for backend in ("cpu", "openvino"):
+    tsubu_runtime.Pipeline({str(tiny_bundle)!r}, backend)("a fox", num_inference_steps=2)
+print(sorted(sys.modules.keys() & {{"torch", "transformers", "diffusers", "tsubu_export", "openvino_telemetry"}}))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_local_builds_and_runs_open_no_network_connection(tiny_release, tmp_path):
+    """Traced in a network namespace, so that even a failure sends nothing."""
+    isolate = ["unshare", "--map-root-user", "--net"]
+    if not (shutil.which("strace") and shutil.which("unshare")) or subprocess.run([*isolate, "true"]).returncode:
+        assert not os.environ.get("CI"), "CI needs strace and network namespaces"
+        pytest.skip("needs strace and network namespaces")
+    # Libraries keep quiet when they see CI, or an earlier opt-out.
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "LANG": "C.UTF-8"}
+
+    def attempts(*line):
+        trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", "trace.txt"]
+        subprocess.run([*isolate, *trace, *line], env=environment, cwd=tmp_path, check=True)
+        return [call for call in (tmp_path / "trace.txt").read_text().splitlines() if "AF_INET" in call]
+
+    assert attempts(sys.executable, "-c", "import socket; socket.socket().connect_ex(('127.0.0.1', 9))")
+    assert attempts(SCRIPTS / "tsubu-export", "build", *release_arguments(tiny_release)) == []
+    for backend in ("cpu", "openvino"):
+        assert attempts(SCRIPTS / "tsubu-run", "a fox", "--steps=2", "--backend", backend) == []
+    assert not (tmp_path / "intel").exists(), "OpenVINO's telemetry left its identifier"
