@@ -139,11 +139,11 @@ def check_model_spec(metadata: dict[str, Any], spec: DiTSpec, path: Path) -> lis
         r"hidden_(size|dim|width)|d_model|dim|width|(model|embed)_(dim|width)": [spec.width],
         r"(attention_)?heads": [spec.heads],
         r"head_(dim|size)": [spec.head_size],
-        blocks: [spec.depth, total],  # of one side or of the whole
+        blocks: [spec.depth, 2 * spec.depth, total],  # of one side, of both, or of the whole
         rf"total_{blocks}": [total],
         rf"(in|input|out|output|down|up)_{blocks}": [spec.depth],
         rf"(mid|middle)_{blocks}": [spec.middle_depth],
-        r"(ffn?|mlp|swiglu|intermediate)(_hidden)?_(size|dim|width)|ffn_hidden|mlp_hidden": [spec.ffn],
+        r"(ffn?|mlp|swiglu|intermediate)(_hidden)?_(size|dim|width)|ffn_hidden|mlp_hidden": [spec.ffn, 2 * spec.ffn],
         rf"(text_)?adapter_{blocks}": [spec.adapter_depth],
         r"(in|latent)_channels": [spec.channels],
         r"patch_size": [2],
