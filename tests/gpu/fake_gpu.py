@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver
 
+from tsubu_export.engines import axis_ranges
 from tsubu_runtime import libraries
 
 OK = driver.CUresult.CUDA_SUCCESS
@@ -238,15 +239,23 @@ class TensorRt:
     def __init__(self, gpu, bundle):
         self._real, self.gpu, self.capturable, self.restored = libraries.tensorrt(), gpu, True, []
         plans, graphs = (next(t for t in bundle.manifest.targets if t.backend == name) for name in ("tensorrt", "cuda"))
-        self._graphs = {bundle.stage(plans, stage).read_bytes(): bundle.stage(graphs, stage) for stage in plans.stages}
+        sizes = [(bucket.width, bucket.height) for bucket in bundle.manifest.buckets]
+        self._sources = {
+            bundle.stage(plans, stage).read_bytes(): (
+                bundle.stage(graphs, stage),
+                axis_ranges(stage, sizes, bundle.manifest.limits),
+            )
+            for stage in plans.stages
+        }
 
     def __getattr__(self, name):
         return getattr(self._real, name)
 
     def Runtime(self, logger):
-        return SimpleNamespace(deserialize_cuda_engine=lambda plan: self._engine(_open(self._graphs[plan])))
+        return SimpleNamespace(deserialize_cuda_engine=lambda plan: self._engine(*self._sources[plan]))
 
-    def _engine(self, session):
+    def _engine(self, graph, profile):
+        session = _open(graph)
         trt, ports = self._real, {port.name: port for port in session.get_inputs() + session.get_outputs()}
         outputs = [port.name for port in session.get_outputs()]
         cache = SimpleNamespace(serialize=lambda: memoryview(b"kernels"), deserialize=self._restore)
@@ -255,7 +264,7 @@ class TensorRt:
             get_tensor_name=list(ports).__getitem__,
             get_tensor_mode=lambda name: trt.TensorIOMode.OUTPUT if name in outputs else trt.TensorIOMode.INPUT,
             get_tensor_dtype=lambda name: trt.int32 if _type(ports[name]) == np.int32 else trt.float32,
-            create_execution_context=lambda config: _Context(self, session, ports),
+            create_execution_context=lambda config: _Context(self, session, ports, profile),
             create_runtime_config=lambda: SimpleNamespace(
                 set_execution_context_allocation_strategy=lambda strategy: None,
                 create_runtime_cache=lambda: cache,
@@ -269,15 +278,15 @@ class TensorRt:
 
 
 class _Context:
-    def __init__(self, trt, session, ports):
+    def __init__(self, trt, session, ports, profile):
         trt.gpu.require_context()
-        self._trt, self._session, self._ports = trt, session, ports
+        self._trt, self._session, self._ports, self._profile = trt, session, ports, profile
         self._shapes, self._axes, self._addresses = {}, {}, {}
 
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
         self._axes |= dict(zip(self._ports[name].shape, shape, strict=True))
-        return True
+        return all(low <= self._axes.get(axis, low) <= high for axis, (low, _, high) in self._profile.items())
 
     def get_tensor_shape(self, name):
         axes = self._axes | {axis[5:]: 32 * size for axis, size in self._axes.items() if str(axis).startswith("grid_")}

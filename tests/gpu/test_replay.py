@@ -42,6 +42,9 @@ def used_memory():
 def test_a_seed_gives_torchs_cuda_noise_in_every_bucket():
     from scripts.random_release import FULL
 
+    card = torch.cuda.get_device_properties(0)
+    if card.multi_processor_count * card.max_threads_per_multi_processor < 32**3:
+        pytest.skip("this GPU has fewer threads than a latent has values, so torch itself draws other noise on it")
     for width, height in FULL.buckets:
         for seed in (0, 12345, 2**40 + 7):
             shape = (32, height // 16, width // 16)
@@ -54,6 +57,16 @@ def test_the_loop_agrees_with_the_cpu_back_end(fake):
     with fake.open() as pipe, Pipeline(fake.folder, "cpu") as plain:
         for change in CHANGES:
             assert distance(draw(pipe, change, "latent"), draw(plain, change, "latent")) < FP32_LIMIT, change
+
+
+def test_the_engines_cover_the_largest_and_smallest_calls(fake_tensorrt):
+    with fake_tensorrt.open() as pipe:
+        limits = pipe.manifest.limits
+        texts = [f"{index} " + "a " * 99 for index in range(2 * limits.max_batch)]
+        widest = {"prompt": texts[::2], "negative_prompt": texts[1::2]}
+        least = {"prompt": "", "guidance_scale": 1.0, "num_inference_steps": 2, "sampler": "euler"}
+        for change in (widest, least, {"num_inference_steps": limits.max_steps}):
+            assert np.isfinite(draw(pipe, change, "latent")).all()
 
 
 def test_verify_passes_with_graphs_on(card, models):
