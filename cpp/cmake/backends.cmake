@@ -9,16 +9,16 @@ foreach(backend IN LISTS backends)
   target_compile_definitions(tsubu PRIVATE TSUBU_${macro})
 endforeach()
 
+list(PREPEND CMAKE_PREFIX_PATH ${ONNXRUNTIME_ROOT} ${TENSORRT_ROOT})
+
 if(backends MATCHES "cpu|cuda")
-  find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h REQUIRED HINTS ${ONNXRUNTIME_ROOT}
-    PATH_SUFFIXES include onnxruntime onnxruntime/core/session)
-  find_library(ONNXRUNTIME_LIBRARY onnxruntime REQUIRED HINTS ${ONNXRUNTIME_ROOT} PATH_SUFFIXES lib)
+  find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h REQUIRED PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+  find_library(ONNXRUNTIME_LIBRARY onnxruntime REQUIRED)
   target_sources(tsubu PRIVATE src/backends/session.cpp)
   target_include_directories(tsubu SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
-  # It is opened at run time, so only its folder is recorded.
+  # It is opened at run time, so only its folder is recorded, ahead of any that holds another copy.
   cmake_path(GET ONNXRUNTIME_LIBRARY PARENT_PATH folder)
-  set_property(TARGET tsubu APPEND PROPERTY BUILD_RPATH ${folder})
-  set_property(TARGET tsubu APPEND PROPERTY INSTALL_RPATH ${folder})
+  set_target_properties(tsubu PROPERTIES BUILD_RPATH ${folder} INSTALL_RPATH "${folder};${CMAKE_INSTALL_RPATH}")
 endif()
 
 if(backends MATCHES "cuda|tensorrt")
@@ -31,8 +31,8 @@ endif()
 
 if(backends MATCHES "tensorrt")
   if(NOT TARGET TensorRT::TensorRT)
-    find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h REQUIRED HINTS ${TENSORRT_ROOT} PATH_SUFFIXES include)
-    find_library(TENSORRT_LIBRARY NAMES nvinfer tensorrt_rtx NAMES_PER_DIR REQUIRED HINTS ${TENSORRT_ROOT} PATH_SUFFIXES lib)
+    find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h REQUIRED)
+    find_library(TENSORRT_LIBRARY NAMES nvinfer tensorrt_rtx NAMES_PER_DIR REQUIRED)
     add_library(TensorRT::TensorRT UNKNOWN IMPORTED)
     set_target_properties(TensorRT::TensorRT PROPERTIES
       IMPORTED_LOCATION ${TENSORRT_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${TENSORRT_INCLUDE_DIR})

@@ -48,8 +48,10 @@ fs::path save(const fs::path& wanted, std::string_view bytes) {
     throw error;
 }
 
-void generate(const std::string& bundle, const std::string& backend, const tsubu::Request& request, const fs::path& out) {
-    if (CLI::detail::to_lower(out.extension()) != ".png") throw std::runtime_error("tsubu writes PNG; name a .png file");
+void generate(const std::string& bundle, const std::string& backend, const tsubu::Request& request,
+              const fs::path& out) {
+    if (CLI::detail::to_lower(out.extension()) != ".png")
+        throw std::runtime_error("tsubu writes PNG; name a .png file");
     // The place is tried first, so that no picture is made only to be lost.
     if (out.has_parent_path()) fs::create_directories(out.parent_path());
     fs::remove(save(out, ""));
@@ -57,12 +59,13 @@ void generate(const std::string& bundle, const std::string& backend, const tsubu
     tsubu_options options = tsubu_default_options();
     options.backend = backend.c_str();
     const tsubu::Pipeline pipeline(bundle, options);
-    const tsubu_info& info = pipeline.info();
-    if (*info.skipped) std::cerr << "warning: using " << info.backend << ", not " << info.skipped << '\n';
-
     const tsubu::Result result = pipeline.generate(request);
+
+    const tsubu_info& info = pipeline.info();
+    if (*info.skipped) std::cerr << "using " << info.backend << ", not " << info.skipped << '\n';
     if (const size_t dropped = result[0].dropped_tokens) {
-        std::cerr << "warning: a prompt is truncated to " << TSUBU_MAX_TOKENS - 1 << " tokens; " << dropped << " were cut off\n";
+        std::cerr << "warning: a prompt is truncated to " << TSUBU_MAX_TOKENS - 1 << " tokens; " << dropped
+                  << " were cut off\n";
     }
     std::cerr << bundle << " on " << info.backend << " (" << info.precision << ", " << info.device << "), seed "
               << result[0].seed << '\n';
@@ -88,7 +91,8 @@ int main(int argc, char** argv) try {
     app.add_option("OUT", out, "A .png file. Nothing is replaced: a name that is taken gets a number.")->required();
     app.add_option("--backend", backend, "auto, tensorrt, cuda or cpu.");
     app.add_option_function<std::string>(
-        "--size", [&](const std::string& text) { request.size = parse_size(text); }, "WIDTHxHEIGHT, one of the bundle's buckets.");
+        "--size", [&](const std::string& text) { request.size = parse_size(text); },
+        "WIDTHxHEIGHT, one of the bundle's buckets.");
     const CLI::Option* seeded = number("--seed", seed, "From 0 to 2^64 - 1. Default: a random one.");
     number("--steps", request.steps, "A whole number. Default: 28.");
     number("--cfg", request.guidance, "The guidance scale. Default: 4.");
@@ -99,7 +103,8 @@ int main(int argc, char** argv) try {
     if (*seeded) request.seed = seed;
     if (isatty(STDERR_FILENO)) {
         request.progress = [](int32_t done, int32_t total) {
-            std::cerr << (done < total ? "step " + std::to_string(done) + "/" + std::to_string(total) + "\r" : "\033[K");
+            std::cerr << (done < total ? "step " + std::to_string(done) + "/" + std::to_string(total) + "\r"
+                                       : "\033[K");
             return true;
         };
     }

@@ -110,7 +110,8 @@ const tsubu_image* tsubu_result_image(const tsubu_result* result, size_t index) 
 tsubu_status tsubu_result_png(tsubu_result* result, size_t index, const char** bytes, size_t* length) {
     return guarded([&] {
         if (index >= required(result, "result").pictures.size()) {
-            fail(TSUBU_ERROR_REQUEST, "the result has no image ", index, "; use an index below ", result->pictures.size());
+            fail(TSUBU_ERROR_REQUEST, "the result has no image ", index, "; use an index below ",
+                 result->pictures.size());
         }
         const std::lock_guard lock(result->encoding);
         auto& picture = result->pictures[index];

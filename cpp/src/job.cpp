@@ -89,7 +89,8 @@ Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer
     job.count = whole_number("the number of images", request.count, 1, limits.max_images);
     job.steps = whole_number("steps", request.steps, limits.min_steps, limits.max_steps);
     job.sampler = find_sampler(request.sampler ? request.sampler : tsubu_default_request().sampler, manifest);
-    job.seed = request.seed ? whole_number("seed", *request.seed, 0, UINT64_MAX - job.count + 1) : std::random_device()();
+    job.seed =
+        request.seed ? whole_number("seed", *request.seed, 0, UINT64_MAX - job.count + 1) : std::random_device()();
     job.bucket = find_bucket(request.size, manifest);
     job.framing = frame(request, manifest.buckets[job.bucket].size, limits.max_original_side);
     job.latents = check_latents(request, job.framing.size, manifest.boundary_mean.shape[0]);
@@ -100,12 +101,15 @@ Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer
 
 std::string parameters(const Job& job, int32_t image, const Manifest& manifest) {
     const Framing& framing = job.framing;
-    std::string text = concat(job.prompt.text, "\nNegative prompt: ", job.negative_prompt.text, "\nSteps: ", job.steps,
-                              ", Sampler: ", manifest.samplers[job.sampler].label, ", CFG scale: ", format(job.guidance));
+    std::string text =
+        concat(job.prompt.text, "\nNegative prompt: ", job.negative_prompt.text, "\nSteps: ", job.steps,
+               ", Sampler: ", manifest.samplers[job.sampler].label, ", CFG scale: ", format(job.guidance));
     if (job.latents.empty()) text += concat(", Seed: ", job.seed + image);
-    text += concat(", Size: ", format(framing.size), ", Model hash: ", manifest.model_hash, ", Model: ", manifest.model_name);
+    text += concat(", Size: ", format(framing.size), ", Model hash: ", manifest.model_hash,
+                   ", Model: ", manifest.model_name);
     if (!same(framing.original, framing.size)) {
-        text += concat(", Original size: ", format(framing.original), ", Crop top: ", framing.top, ", Crop left: ", framing.left);
+        text += concat(", Original size: ", format(framing.original), ", Crop top: ", framing.top,
+                       ", Crop left: ", framing.left);
     }
     return text;
 }

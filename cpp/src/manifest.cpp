@@ -77,8 +77,10 @@ private:
     }
 
     Table table(const Json& json) const {
-        Table found{path(json["file"]), uint64_t(json["offset"].integer(0, INT64_MAX)),
-                    Dtype(choice(json["dtype"], dtype_names)), {}};
+        Table found{path(json["file"]),
+                    uint64_t(json["offset"].integer(0, INT64_MAX)),
+                    Dtype(choice(json["dtype"], dtype_names)),
+                    {}};
         if (found.offset % item_size(found.dtype)) json.damaged("the table is not aligned");
         const uint64_t size = files_.at(found.file).size;
         uint64_t room = (size - std::min(size, found.offset)) / item_size(found.dtype);
@@ -105,7 +107,8 @@ private:
         found.backend = backend_names[choice(json["backend"], backend_names)];
         found.precision = precision_names[choice(json["precision"], precision_names)];
         for (size_t stage = 0; stage < stage_names.size(); ++stage) {
-            for (const Json& file : json["stages"][stage_names[stage]].items()) found.stages[stage].push_back(path(file));
+            for (const Json& file : json["stages"][stage_names[stage]].items())
+                found.stages[stage].push_back(path(file));
         }
         if (json.spelling("engine") != "null") {
             const Json engine = json["engine"];
@@ -143,7 +146,8 @@ Manifest read_manifest(const std::filesystem::path& folder) {
     simdjson::dom::parser parser;
     const Json root = Json::load(parser, file);
     if (root.spelling("kind") != "\"tsubu-bundle\"") {
-        fail(TSUBU_ERROR_BUNDLE, file.string(), " is not a tsubu manifest; name a folder that `tsubu-export build` wrote");
+        fail(TSUBU_ERROR_BUNDLE, file.string(),
+             " is not a tsubu manifest; name a folder that `tsubu-export build` wrote");
     }
     if (const auto format = root["format"].integer(1, INT64_MAX); format > known_format) {
         fail(TSUBU_ERROR_NEWER_FORMAT, folder.string(), " has bundle format ", format, ", newer than this tsubu's ",

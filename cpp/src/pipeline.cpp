@@ -5,7 +5,10 @@
 using namespace tsubu::core;
 
 tsubu_pipeline::tsubu_pipeline(Bundle& bundle, const tsubu_options& options)
-    : manifest(bundle.manifest), tokenizer(bundle), stages_(bundle, options), fingerprint_(stages_.backend->fingerprint()) {
+    : manifest(bundle.manifest),
+      tokenizer(bundle),
+      stages_(bundle, options),
+      fingerprint_(stages_.backend->fingerprint()) {
     for (const Bucket& bucket : manifest.buckets) sizes_.push_back(bucket.size);
     for (const Sampler& sampler : manifest.samplers) samplers_.push_back(sampler.name.c_str());
     info = {.struct_size = sizeof info,
@@ -37,7 +40,8 @@ std::unique_ptr<tsubu_result> tsubu_pipeline::generate(const tsubu_request& requ
     std::function<void()> after_step;
     if (request.progress) {
         after_step = [&, done = 0]() mutable {
-            if (!request.progress(request.user, ++done, total)) fail(TSUBU_CANCELLED, "the callback cancelled the call");
+            if (!request.progress(request.user, ++done, total))
+                fail(TSUBU_CANCELLED, "the callback cancelled the call");
         };
     }
 

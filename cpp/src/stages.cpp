@@ -31,14 +31,16 @@ Stages::Stages(Bundle& bundle, const tsubu_options& options) {
     embeddings_ = bundle.table(manifest.embeddings);
     empty_hidden_ = bundle.table(manifest.empty_hidden);
     mean_ = bundle.table(manifest.boundary_mean);
-    for (const Bucket& bucket : manifest.buckets) rope_.push_back(bundle.tables({{"cos", bucket.cos}, {"sin", bucket.sin}}));
+    for (const Bucket& bucket : manifest.buckets)
+        rope_.push_back(bundle.tables({{"cos", bucket.cos}, {"sin", bucket.sin}}));
     for (const Sampler& sampler : manifest.samplers) {
         samplers_.emplace_back(bundle.table(sampler.rows), bundle.table(sampler.starts));
         const auto starts = samplers_.back().second.values<int32_t>();
         for (int64_t steps = manifest.limits.min_steps; steps <= manifest.limits.max_steps; ++steps) {
-            if (steps + 1 >= std::ssize(starts) || starts[steps] < 0 || starts[steps + 1] < int64_t{2} + starts[steps] ||
-                starts[steps + 1] > sampler.rows.shape[0]) {
-                fail_bundle(bundle.folder.string(), " is damaged: ", sampler.name, " has no schedule for ", steps, " steps");
+            if (steps + 1 >= std::ssize(starts) || starts[steps] < 0 ||
+                starts[steps + 1] < int64_t{2} + starts[steps] || starts[steps + 1] > sampler.rows.shape[0]) {
+                fail_bundle(bundle.folder.string(), " is damaged: ", sampler.name, " has no schedule for ", steps,
+                            " steps");
             }
         }
     }
@@ -61,11 +63,13 @@ Stages::Text Stages::encode(const Job& job) {
     for (const Prompt* prompt : rows) {
         auto& embedded = text.hidden.emplace_back();
         for (const int32_t id : prompt->ids) {
-            for (const uint32_t bits : embeddings_[id].values<uint16_t>()) embedded.push_back(std::bit_cast<float>(bits << 16));
+            for (const uint32_t bits : embeddings_[id].values<uint16_t>())
+                embedded.push_back(std::bit_cast<float>(bits << 16));
         }
     }
     const Tensor embeddings = pad(text.hidden, embeddings_.shape[1]);
-    const Tensor hidden = checked(encoder, backend->run(encoder, {{"embeddings", embeddings}})["hidden"], embeddings.shape);
+    const Tensor hidden =
+        checked(encoder, backend->run(encoder, {{"embeddings", embeddings}})["hidden"], embeddings.shape);
     for (size_t row = 0; row < rows.size(); ++row) {
         std::copy_n(hidden[row].values().begin(), text.hidden[row].size(), text.hidden[row].begin());
     }
@@ -134,7 +138,8 @@ Tensors Stages::condition(const Job& job, const Text& text, int32_t count, const
 // The state and velocity after the first row, as patches [count, H/32 * W/32, 4 * channels].
 Tensors Stages::start(const Job& job, int32_t first, int32_t count, float advance) const {
     const auto mean = mean_.values();
-    const int64_t channels = std::ssize(mean), down = job.framing.size.height / patch, across = job.framing.size.width / patch;
+    const int64_t channels = std::ssize(mean), down = job.framing.size.height / patch,
+                  across = job.framing.size.width / patch;
     std::vector<float> noise(channels * 2 * down * 2 * across), state, velocity;
     for (int32_t image = first; image < first + count; ++image) {
         if (job.latents.empty()) fill_noise(job.seed + image, noise);
@@ -165,7 +170,8 @@ Pixels Stages::decode(const Tensor& state, tsubu_size size) {
 
 Tensor Stages::checked(Stage stage, const Tensor& output, const Shape& shape) const {
     if (!output.data || output.dtype != Dtype::float32 || !fits(output.shape, shape)) {
-        fail_bundle("the bundle is damaged: its ", stage_names[stage], " stage gave a result of the wrong type or shape");
+        fail_bundle("the bundle is damaged: its ", stage_names[stage],
+                    " stage gave a result of the wrong type or shape");
     }
     if (!std::ranges::all_of(output.values(), [](float value) { return std::isfinite(value); })) {
         fail(TSUBU_ERROR_NUMERICAL, "the ", stage_names[stage], " stage gave NaN or infinity on ", backend->name, ' ',

@@ -11,7 +11,8 @@ namespace {
 constexpr auto byte_level_split = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 // The syntax that means the same to ICU as to Oniguruma, for which a tokenizer's patterns are written.
-constexpr auto shared_syntax = R"((?:\\[rnsS]|\\p\{[LMN]\}|\(\?(?:i?:|!)|\[\^|\{\d,\d\}(?!\+)|\((?!\?)|[a-z' |)\[\]?+*])+)";
+constexpr auto shared_syntax =
+    R"((?:\\[rnsS]|\\p\{[LMN]\}|\(\?(?:i?:|!)|\[\^|\{\d,\d\}(?!\+)|\((?!\?)|[a-z' |)\[\]?+*])+)";
 
 [[noreturn]] void unsupported(std::string_view key, const std::string& value) {
     fail(TSUBU_ERROR_BUNDLE, "the bundle's tokenizer.json has ", key, " = ", printable(value, 200),
@@ -104,7 +105,9 @@ void Tokenizer::read_added_tokens(const Json& json, int64_t id_count) {
     }
 }
 
-std::string Tokenizer::normalize(std::string_view text) const { return nfc_ ? tokenizers_nfc(text) : std::string(text); }
+std::string Tokenizer::normalize(std::string_view text) const {
+    return nfc_ ? tokenizers_nfc(text) : std::string(text);
+}
 
 void Tokenizer::encode_plain(std::string_view text, size_t split, std::vector<int32_t>& ids) const {
     if (split == splits_.size()) return bpe_->encode(text, ids);
@@ -113,7 +116,8 @@ void Tokenizer::encode_plain(std::string_view text, size_t split, std::vector<in
 
 Prompt Tokenizer::operator()(std::string_view text) const {
     const auto characters = count_characters(text);
-    if (!characters) fail(TSUBU_ERROR_REQUEST, "a prompt holds bytes that are not valid Unicode text; pass it as UTF-8");
+    if (!characters)
+        fail(TSUBU_ERROR_REQUEST, "a prompt holds bytes that are not valid Unicode text; pass it as UTF-8");
     if (*characters > max_characters_) {
         fail(TSUBU_ERROR_REQUEST, "a prompt has ", *characters, " characters, past the limit of ", max_characters_,
              "; shorten it");

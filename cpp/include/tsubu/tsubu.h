@@ -106,7 +106,8 @@ static inline tsubu_options tsubu_default_options(void) {
 }
 
 static inline tsubu_request tsubu_default_request(void) {
-    tsubu_request request = {sizeof request, NULL, "", "heun", {0, 0}, 28, 1, 4.0, NULL, {0, 0}, 0, 0, NULL, 0, NULL, NULL};
+    tsubu_request request = {sizeof request, NULL,   "", "heun", {0, 0}, 28, 1,    4.0,
+                             NULL,           {0, 0}, 0,  0,      NULL,   0,  NULL, NULL};
     return request;
 }
 
@@ -125,8 +126,8 @@ TSUBU_API tsubu_status tsubu_close(tsubu_pipeline* pipeline);
 TSUBU_API const tsubu_info* tsubu_pipeline_info(const tsubu_pipeline* pipeline);
 
 /* The ids that the model reads, with the end token. `dropped` may be NULL. It never waits for a batch. */
-TSUBU_API tsubu_status tsubu_tokenize(const tsubu_pipeline* pipeline, const char* prompt,
-                                      int32_t ids[TSUBU_MAX_TOKENS], size_t* length, size_t* dropped);
+TSUBU_API tsubu_status tsubu_tokenize(const tsubu_pipeline* pipeline, const char* prompt, int32_t ids[TSUBU_MAX_TOKENS],
+                                      size_t* length, size_t* dropped);
 
 /* The noise that a seed stands for, as a start for your own `latents`. */
 TSUBU_API tsubu_status tsubu_noise(uint64_t seed, float* values, size_t length);

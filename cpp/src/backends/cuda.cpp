@@ -75,13 +75,14 @@ std::unique_ptr<Backend> open_cuda(Bundle& bundle, std::span<const Target> built
     if (!std::ranges::count(Ort::GetAvailableProviders(), "CUDAExecutionProvider")) {
         fail(TSUBU_ERROR_BACKEND, "this ", library, " is the CPU's; put a CUDA build of it on LD_LIBRARY_PATH");
     }
-    const auto target =
-        std::ranges::find_if(built, [&](const Target& entry) { return entry.precision != "bf16" || card.capability >= 80; });
+    const auto target = std::ranges::find_if(
+        built, [&](const Target& entry) { return entry.precision != "bf16" || card.capability >= 80; });
     if (target == built.end()) {
         fail(TSUBU_ERROR_BACKEND, "the graphs are bf16, which ", card.name, " lacks. ", rebuild_here(bundle, "cuda"));
     }
     return open_gpu(card, library, target->precision, [&](cudaStream_t stream) {
-        return attempt("start on the GPU", [&] { return std::make_unique<Sessions>(bundle, *target, card.index, stream); });
+        return attempt("start on the GPU",
+                       [&] { return std::make_unique<Sessions>(bundle, *target, card.index, stream); });
     });
 }
 

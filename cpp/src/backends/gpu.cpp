@@ -133,7 +133,8 @@ private:
         std::map<std::string, size_t> offsets;
         size_t end = 0;
         const auto reserve = [&](const std::string& part, size_t bytes) {
-            if (!offsets.emplace(part, end).second) fail_bundle("the bundle is damaged: a stage has two tensors named ", part);
+            if (!offsets.emplace(part, end).second)
+                fail_bundle("the bundle is damaged: a stage has two tensors named ", part);
             end += (bytes + alignment - 1) / alignment * alignment;
         };
         for (const auto& [input, tensor] : inputs) reserve(input, tensor.bytes());
@@ -168,8 +169,8 @@ private:
 
     Step& cached_step(Tensors inputs) {
         for (auto& [input, tensor] : inputs) tensor.data = nullptr;
-        const auto found =
-            std::ranges::find_if(steps_, [&](const Step& cached) { return std::ranges::equal(cached.inputs, inputs, same_form); });
+        const auto found = std::ranges::find_if(
+            steps_, [&](const Step& cached) { return std::ranges::equal(cached.inputs, inputs, same_form); });
         if (found != steps_.end()) {
             steps_.splice(steps_.begin(), steps_, found);
             return steps_.front();
@@ -178,7 +179,8 @@ private:
         if (steps_.size() == cached_shapes) steps_.pop_back();
         Call call = library_->prepare(step, inputs);
         for (const auto& [input, output] : feedback) {
-            if (!inputs.contains(input) || !call.outputs.contains(output) || inputs[input].bytes() != call.outputs[output].bytes()) {
+            if (!inputs.contains(input) || !call.outputs.contains(output) ||
+                inputs[input].bytes() != call.outputs[output].bytes()) {
                 fail_bundle("the bundle is damaged: its step's ", output, " doesn't fit its ", input);
             }
         }
@@ -256,7 +258,8 @@ std::unique_ptr<Backend> open_gpu(const Card& card, const std::string& library, 
 }
 
 std::string rebuild_here(const Bundle& bundle, std::string_view backend) {
-    return concat("Rebuild ", bundle.folder.string(), " on this machine with `tsubu-export build --backend ", backend, "`");
+    return concat("Rebuild ", bundle.folder.string(), " on this machine with `tsubu-export build --backend ", backend,
+                  "`");
 }
 
 }  // namespace tsubu::core

@@ -46,8 +46,9 @@ void check_once(Bundle& bundle, const Target& target, Backend& backend) {
         Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));
         for (const auto& [name, limit] : probe.limits[backend.precision]) {
             if (const double found = distance(results[name], bundle.table(probe.outputs[name])); found > limit) {
-                fail(TSUBU_ERROR_BACKEND, "the ", stage_names[probe.stage], " stage is wrong on ", backend.fingerprint(),
-                     ": its ", name, " (", probe.label, ") is ", found, " from PyTorch's, past the limit of ", limit,
+                fail(TSUBU_ERROR_BACKEND, "the ", stage_names[probe.stage], " stage is wrong on ",
+                     backend.fingerprint(), ": its ", name, " (", probe.label, ") is ", found,
+                     " from PyTorch's, past the limit of ", limit,
                      ". Run `tsubu-export build` on this machine, or choose another back end");
             }
         }

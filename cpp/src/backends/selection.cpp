@@ -17,11 +17,12 @@ Opener* find_opener(const std::string& name) {
 #ifdef TSUBU_TENSORRT
     if (name == "tensorrt") return open_tensorrt;
 #endif
-    if (name == "openvino") fail(TSUBU_ERROR_BACKEND, "only the Python runtime has an openvino back end; choose cpu");
+    if (name == "openvino") fail(TSUBU_ERROR_BACKEND, "openvino runs only in the Python runtime; use cpu here");
     if (name == "cpu" || name == "cuda" || name == "tensorrt") {
         fail(TSUBU_ERROR_BACKEND, "this libtsubu was built without ", name, "; add it to CMake's TSUBU_BACKENDS");
     }
-    fail(TSUBU_ERROR_REQUEST, "there is no back end '", printable(name, 40), "'; choose from auto, tensorrt, cuda, cpu");
+    fail(TSUBU_ERROR_REQUEST, "there is no back end '", printable(name, 40),
+         "'; choose from auto, tensorrt, cuda, cpu");
 }
 
 std::unique_ptr<Backend> open_backend(Bundle& bundle, const std::string& name, const tsubu_options& options) {

@@ -20,11 +20,13 @@ struct Runtime {
         forbid_telemetry();  // the program may have cleared its environment since
         void* library = dlopen("libonnxruntime.so.1", RTLD_NOW | RTLD_LOCAL);
         void* entry = library ? dlsym(library, "OrtGetApiBase") : nullptr;
-        if (!entry) fail(TSUBU_ERROR_BACKEND, "ONNX Runtime can't be loaded (", dlerror(), "); put it on LD_LIBRARY_PATH");
+        if (!entry)
+            fail(TSUBU_ERROR_BACKEND, "ONNX Runtime can't be loaded (", dlerror(), "); put it on LD_LIBRARY_PATH");
         const OrtApiBase* base = reinterpret_cast<decltype(&OrtGetApiBase)>(entry)();
         name = concat("ONNX Runtime ", base->GetVersionString());
         const OrtApi* api = base->GetApi(ORT_API_VERSION);
-        if (!api) fail(TSUBU_ERROR_BACKEND, name, " is too old for this libtsubu; install 1.", ORT_API_VERSION, " or later");
+        if (!api)
+            fail(TSUBU_ERROR_BACKEND, name, " is too old for this libtsubu; install 1.", ORT_API_VERSION, " or later");
         Ort::InitApi(api);
         environment = Ort::Env(ORT_LOGGING_LEVEL_FATAL, "tsubu");
         environment.DisableTelemetryEvents();  // for a program that started it before us
@@ -87,7 +89,8 @@ Tensors Session::run(const Tensors& inputs, const Ort::RunOptions& options) {
                 fail_bundle(name, " is damaged: an output is neither float32 nor int32");
             }
             const std::string& output = outputs[results.size()];
-            results[output] = {real ? Dtype::float32 : Dtype::int32, form.GetShape(), {owner, owner->GetTensorRawData()}};
+            results[output] = {
+                real ? Dtype::float32 : Dtype::int32, form.GetShape(), {owner, owner->GetTensorRawData()}};
         }
         return results;
     });

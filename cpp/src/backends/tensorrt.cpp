@@ -69,7 +69,8 @@ public:
         if (stage_ != step) context_ = context;  // a graph is valid only while its context keeps its shape
 
         std::vector<std::string> names;
-        for (int32_t index = 0; index < engine_->getNbIOTensors(); ++index) names.push_back(engine_->getIOTensorName(index));
+        for (int32_t index = 0; index < engine_->getNbIOTensors(); ++index)
+            names.push_back(engine_->getIOTensorName(index));
         for (const std::string& name : names) {
             if (engine_->getTensorIOMode(name.c_str()) == trt::TensorIOMode::kINPUT) set_shape(*context, name, inputs);
         }
@@ -82,13 +83,15 @@ public:
             call.outputs[name] = {dtype(name), shape, nullptr};
         }
 
-        call.enqueue = [=, this, scratch = call.scratch, bound = std::vector<void*>()](const Addresses& addresses) mutable {
+        call.enqueue = [=, this, scratch = call.scratch,
+                        bound = std::vector<void*>()](const Addresses& addresses) mutable {
             std::vector<void*> wanted;
             for (const std::string& name : names) wanted.push_back(addresses.at(name));
             wanted.push_back(addresses.at("scratch"));
             if (wanted != bound) {  // between the warm-up and the recording, the context is left alone
                 context->setDeviceMemoryV2(wanted.back(), scratch);
-                for (size_t at = 0; at < names.size(); ++at) require(context->setTensorAddress(names[at].c_str(), wanted[at]), "bind");
+                for (size_t at = 0; at < names.size(); ++at)
+                    require(context->setTensorAddress(names[at].c_str(), wanted[at]), "bind");
                 bound = wanted;
             }
             require(context->enqueueV3(stream), "run");
@@ -105,8 +108,8 @@ private:
 
     void require(bool worked, const char* doing) const {
         if (worked) return;
-        fail(TSUBU_ERROR_BACKEND, product, " can't ", doing, " the ", stage_names[stage_], " engine: ", Logger::instance().take(),
-             ". ", remedy_);
+        fail(TSUBU_ERROR_BACKEND, product, " can't ", doing, " the ", stage_names[stage_],
+             " engine: ", Logger::instance().take(), ". ", remedy_);
     }
 
     Context make_context() const {
@@ -129,7 +132,8 @@ private:
 
     void set_shape(trt::IExecutionContext& context, const std::string& name, const Tensors& inputs) const {
         const auto given = inputs.find(name);
-        if (given == inputs.end() || given->second.dtype != dtype(name) || given->second.shape.size() > trt::Dims::MAX_DIMS) {
+        if (given == inputs.end() || given->second.dtype != dtype(name) ||
+            given->second.shape.size() > trt::Dims::MAX_DIMS) {
             fail_bundle("the bundle is damaged: it has no ", name, " that fits the ", stage_names[stage_], " engine");
         }
         trt::Dims dims{};
@@ -153,7 +157,8 @@ class Plans final : public Library {
 public:
     Plans(Bundle& bundle, const Target& target, cudaStream_t stream)
         : runtime_(trt::createInferRuntime(Logger::instance())), stream_(stream) {
-        if (!runtime_) fail(TSUBU_ERROR_BACKEND, product, " can't start: ", Logger::instance().take(), ". Check its install");
+        if (!runtime_)
+            fail(TSUBU_ERROR_BACKEND, product, " can't start: ", Logger::instance().take(), ". Check its install");
         for (const Stage stage : {encoder, conditioner, step, decoder}) {
             plans_.emplace_back(*runtime_, bundle.stage(target, stage), stage, rebuild_here(bundle, "tensorrt"));
         }
@@ -173,7 +178,8 @@ std::unique_ptr<Backend> open_tensorrt(Bundle& bundle, std::span<const Target> b
     const Card card = find_card(options.gpu);
     const std::string arch = concat("sm", card.capability);
     // Python spells the rest of the version in several ways. TensorRT itself refuses an engine of another build.
-    const std::string release = concat(getInferLibMajorVersion(), '.', getInferLibMinorVersion(), '.', getInferLibPatchVersion(), '.');
+    const std::string release =
+        concat(getInferLibMajorVersion(), '.', getInferLibMinorVersion(), '.', getInferLibPatchVersion(), '.');
     const std::string library = concat(product, ' ', release, getInferLibBuildVersion());
     const Target& target = built.front();
     const Engine& engine = target.engine;

@@ -1,0 +1,55 @@
+"""These tests drive the installed library through a separate CMake project. `cpp/check` builds both, twice."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.native.support import Copy, Driver, program
+from tsubu_runtime import Pipeline
+
+BUILDS = ("release", "sanitized")
+
+
+def pytest_collection_modifyitems(items):
+    if not all(program(build, "driver").exists() for build in BUILDS):
+        for item in items:
+            if Path(__file__).parent in item.path.parents:
+                item.add_marker(pytest.mark.skip("libtsubu's tests are not built; run cpp/check"))
+
+
+@pytest.fixture(scope="session", params=BUILDS)
+def build(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def driver(build):
+    with Driver(build) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def native(build, tiny_bundle):
+    with Driver(build) as process:
+        process.open(tiny_bundle)
+        yield process
+
+
+@pytest.fixture(scope="module")
+def python(tiny_bundle):
+    with Pipeline(tiny_bundle, "cpu") as pipe:
+        yield pipe
+
+
+@pytest.fixture(scope="session")
+def fingerprint(tiny_bundle):
+    with Driver("release") as process:
+        return process.open(tiny_bundle)["fingerprint"][0].decode()
+
+
+@pytest.fixture
+def copy(tiny_bundle, fingerprint, tmp_path):
+    """Marked as verified, or each change to its manifest would run the probes."""
+    bundle = Copy(tiny_bundle, tmp_path / "bundle")
+    bundle.cpu["verified_on"].append(fingerprint)
+    return bundle

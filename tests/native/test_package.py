@@ -1,0 +1,102 @@
+"""The installed package: its symbols, its C contract, its silence and its example."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.native.support import (
+    PREFIX,
+    Driver,
+    assert_within_one_level,
+    environment,
+    offer_pythons_onnxruntime,
+    pixels,
+    program,
+)
+
+FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 2}
+
+
+def test_only_the_headers_functions_are_exported():
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", PREFIX / "lib/libtsubu.so"], text=True)
+    declared = re.findall(r"^TSUBU_API .*?(tsubu_\w+)\(", (PREFIX / "include/tsubu/tsubu.h").read_text(), re.M)
+    assert sorted(line.split()[-1] for line in listing.splitlines()) == sorted(declared)
+
+
+def test_the_c_contract(build, tiny_bundle):
+    command = [program(build, "contract"), tiny_bundle]
+    run = subprocess.run(command, env=environment(build), capture_output=True, text=True)
+    assert (run.returncode, run.stderr, run.stdout) == (0, "", importlib.metadata.version("tsubu") + "\n")
+
+
+@pytest.mark.parametrize("source", ["conda-forge", "wheel"])
+def test_no_telemetry(tiny_bundle, python, tmp_path, source):
+    """The wheel's library is the maker's own build, which has an uploader."""
+    home, trace = tmp_path / "home", tmp_path / "trace"
+    home.mkdir()
+    env = {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "ORT_DISABLE_TELEMETRY": "0"}
+    if source == "wheel":
+        env["LD_LIBRARY_PATH"] = offer_pythons_onnxruntime(tmp_path)
+    # Any socket is logged and denied, so not even a failing run sends anything.
+    wrapper = ["strace", "-f", "-qq", "-o", trace, "-e", "trace=%network", "-e", "inject=%network:error=EPERM"]
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    with Driver("release", wrapper, **env) as driver:
+        fingerprint = driver.open(tiny_bundle)["fingerprint"][0].decode()
+        assert_within_one_level(pixels(driver.generate(**FOX)), python(**FOX).images)
+    assert source != "wheel" or importlib.metadata.version("onnxruntime") in fingerprint
+    assert trace.read_text() == ""
+    assert [path.parent for path in home.rglob("*") if path.is_file()] == [home / ".cache/tsubu/verified"]
+
+
+def generate(*arguments):
+    return subprocess.run([PREFIX / "bin/tsubu-generate", *arguments], capture_output=True, text=True)
+
+
+def test_the_example_replaces_nothing(tiny_bundle, python, tmp_path):
+    out = tmp_path / "n\xe9w" / "\u72d0.png"
+    options = ["--size", "96x160", "--seed", "010", "--steps", "3", "--cfg", "2.5", "--backend", "cpu"]
+    first = generate(tiny_bundle, "a r\xe9d fox", out, *options)
+    assert first.stdout == f"{out}\n", first.stderr
+    second = generate(tiny_bundle, "snow " * 200, out, "--steps", "2")
+    assert second.stdout == f"{out.with_stem(out.stem + '-2')}\n"
+    assert "truncated to 95 tokens" in second.stderr
+    assert len(list(out.parent.iterdir())) == 2
+
+    wanted = python("a r\xe9d fox", width=96, height=160, seed=10, num_inference_steps=3, guidance_scale=2.5).images
+    with Image.open(out) as image:
+        assert_within_one_level(np.asarray(image)[None], wanted)
+        assert image.text["parameters"] == wanted[0].info["parameters"]
+
+
+@pytest.mark.parametrize("text", ["", "[a,b]", "{}", "%%", '"fox"', "++", "-5 degrees"])
+def test_the_example_takes_a_prompt_as_typed(tiny_bundle, tmp_path, text):
+    run = generate("--steps", "2", "--negative-prompt", text, "--", tiny_bundle, text, tmp_path / "a.png")
+    assert run.returncode == 0, run.stderr
+    with Image.open(tmp_path / "a.png") as image:
+        assert image.text["parameters"].startswith(f"{text}\nNegative prompt: {text}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("a.png", ["--size", "500x500"], "no 500x500 bucket"),
+        ("a.png", ["--size", "0x0"], "is not a size"),
+        ("a.png", ["--seed", "-1"], "--seed can't be '-1'"),
+        ("a.png", ["--cfg", "4,5"], "--cfg can't be '4,5'"),
+        ("a.png", ["--backend", "cuda"], "built without cuda"),
+        ("a.jpg", [], "name a .png file"),
+        ("a" * 300 + ".png", ["--backend", "cuda"], "can't write"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_the_example_fails_in_one_line(tiny_bundle, tmp_path, name, options, words):
+    run = generate(tiny_bundle, "a fox", tmp_path / name, *options)
+    assert (run.returncode, run.stdout) == (1, "")
+    assert re.fullmatch(f"error: .*{re.escape(words)}.*\n", run.stderr)
+    assert not list(tmp_path.iterdir())

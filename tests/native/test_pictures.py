@@ -1,0 +1,85 @@
+"""Noise, pictures and PNG files against the Python runtime's."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.native.support import assert_within_one_level, pixels
+from tsubu_runtime import noise
+from tsubu_runtime.errors import Cancelled
+
+FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 3}
+CASES = {
+    "defaults": {"num_inference_steps": 28},
+    "landscape": {"width": 160, "height": 96, "seed": 0},
+    "portrait": {"width": 96, "height": 160, "seed": 2**64 - 1},
+    "euler": {"sampler": "Euler", "guidance_scale": 7.3},
+    "multistep": {"sampler": "multistep", "num_inference_steps": 5},
+    "fewest steps": {"sampler": "euler", "num_inference_steps": 2, "guidance_scale": 1e-5},
+    "negative": {"negative_prompt": "snow and rain in the morning " * 4},
+    "only negative": {"prompt": "", "negative_prompt": "snow"},
+    "negative as prompt": {"negative_prompt": "a red  fox"},
+    "guidance 0": {"guidance_scale": 0.0, "negative_prompt": "snow"},
+    "guidance 0, no negative": {"guidance_scale": 0.0},
+    "guidance 1": {"guidance_scale": 1.0, "negative_prompt": "snow"},
+    "empty": {"prompt": " \t"},
+    "truncated": {"prompt": "fox " * 200, "negative_prompt": "rain " * 300},
+    "scripts": {"prompt": "cafe\u0301\n\u72d0 \U0001f98a\0<|endoftext|>"},
+    "two batches": {"num_images_per_prompt": 6, "negative_prompt": "snow", "seed": 2**32 - 3},
+    "crop": {"original_size": (700, 1100), "crops_coords_top_left": (0, 31)},
+    "slack of 4.5": {"original_size": (265, 256), "crops_coords_top_left": (3, 0)},
+    "slack of 5.5": {"original_size": (267, 256), "crops_coords_top_left": (6, 0)},
+    "tiny original": {"original_size": (3, 7), "width": 160, "height": 96},
+    "latents": {"latents": np.random.default_rng(0).normal(size=(5, 32, 8, 8)), "num_images_per_prompt": 5},
+}
+
+
+@pytest.mark.parametrize("seed", [0, 12345, 2**32, 2**64 - 1])
+def test_noise(native, seed):
+    found = np.frombuffer(native.call("noise", seed=seed, length=32**3)["values"][0], np.float32)
+    # NumPy's FP32 sine and logarithm are a few ulps from the C library's.
+    np.testing.assert_allclose(found, noise.randn(seed, (32**3,)), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_pictures(native, python, case):
+    arguments = FOX | CASES[case]
+    steps = []
+    wanted = python(**arguments, callback=lambda done, total: steps.append(f"{done}/{total}".encode()))
+    reply = native.generate(**arguments, png=True, callback="watch")
+    assert_within_one_level(pixels(reply), wanted.images)
+    assert reply["progress"] == steps
+    assert list(map(int, reply["seed"])) == wanted.seeds
+    assert list(map(int, reply["dropped"])) == [max(j.prompt.dropped, j.negative_prompt.dropped) for j in wanted.jobs]
+    for data, rgb, job in zip(reply["png"], pixels(reply), wanted.jobs, strict=True):
+        image, text = Image.open(io.BytesIO(data)), python.parameters(job)
+        assert image.text == {"parameters": text}
+        assert (b"tEXt" if text.isascii() else b"iTXt") + b"parameters\0" in data
+        assert text.encode() in data
+        assert np.array_equal(image, rgb)
+
+
+def test_a_drawn_seed_is_reported(native):
+    first, second = (native.generate(prompt="a fox", num_inference_steps=2) for _ in range(2))
+    assert first["seed"] != second["seed"]
+    assert native.generate(prompt="a fox", num_inference_steps=2, seed=first["seed"][0])["pixels"] == first["pixels"]
+
+
+def test_a_callback_can_cancel_or_throw(native):
+    before = native.generate(**FOX)["pixels"]
+    with pytest.raises(Cancelled) as caught:
+        native.generate(**FOX, callback="cancel")
+    assert caught.value.reply["progress"] == [b"1/3", b"2/3"]
+    assert native.generate(**FOX, callback="throw")["thrown"] == [b"from the callback"]
+    assert native.generate(**FOX)["pixels"] == before
+
+
+def test_threads_get_what_they_would_alone(native):
+    names = ["landscape", "portrait", "euler", "negative", "two batches", "guidance 1", "scripts", "empty"]
+    calls = [("generate", FOX | CASES[name] | {"png": True}) for name in names]
+    calls += [("generate", FOX | {"callback": "cancel"}), ("generate", FOX | {"sampler": "ddim"})]
+    calls += [("tokenize", {"text": text}) for text in ("e\u0301 fox " * 2000, "\u72d0" * 9000, b"\xff", "a" * 20_001)]
+    alone = [native.together([call])[0] for call in calls]
+    assert native.together(calls) == alone
