@@ -24,6 +24,7 @@ from tsubu_runtime.selection import find_target
 ROOT = Path(__file__).parents[1]
 EXPORT = [sys.executable, "-c", "from tsubu_export.cli import main; main()"]
 SELF = [sys.executable, "-m", "scripts.gpu_report"]
+GPU_BACKENDS = ("tensorrt", "cuda")
 PROMPT = "a red fox in the snow"
 Span = tuple[str, float, float]
 """A kernel's name, start and end in microseconds."""
@@ -94,7 +95,7 @@ def profile(folder: str, name: str) -> dict[str, Any]:
     import torch
     from torch import profiler
 
-    if name in ("tensorrt", "cuda"):
+    if name in GPU_BACKENDS:
         torch.cuda.init()  # fails on a CPU build, whose profiler would see nothing
     with profiler.profile():  # CUPTI has to start before the graphs are recorded
         pass
@@ -155,7 +156,7 @@ def run(report: Report, work: Path, arguments: argparse.Namespace) -> None:
         if not report.step(f"{target}: build", *EXPORT, "build", *building):
             continue
         report.step(f"{target}: verify", *EXPORT, "verify", bundle, *chosen, "--json")
-        for probe in ("memory", "profile"):
+        for probe in ("memory", "profile") if backend in GPU_BACKENDS else ("profile",):
             report.step(f"{target}: {probe}", *SELF, "--probe", probe, bundle, backend)
         for batch in sorted({1, arguments.batch}):
             timing = [*chosen, "--batch", batch, "--peers", arguments.peers, "--json"]
