@@ -1,6 +1,6 @@
 # A replica of tsubu-serve on each GPU. docs/serving.md has the commands.
 http_options:
-  host: 127.0.0.1 # for another address, set TSUBU_API_KEY on every node before `ray start`
+  host: 127.0.0.1 # for another address, set TSUBU_API_KEY on every node before Ray starts
   port: 8000
 
 applications:

@@ -192,7 +192,11 @@ def main() -> None:
         serving("--engines", args.bundle, "--backend", args.backend, "--max-queue", QUEUE) as server,
     ):
         resident = psutil.Process(server.process.pid).memory_info
-        warm_up = run_round(server.port, pipe, mixed_requests(pipe, 500, steps=2, seed=0))
+        # OpenVINO keeps a plan for each shape that it meets. Short rounds end in batches of every size.
+        warm_up = [
+            run_round(server.port, pipe, mixed_requests(pipe, 50, steps, seed))
+            for seed, steps in enumerate([2] * 20 + [args.steps] * 2, 2)
+        ]
         bodies = mixed_requests(pipe, args.requests, args.steps, seed=1)
         rounds, memory = [], [resident().rss]
         for index in range(args.rounds):
@@ -203,7 +207,7 @@ def main() -> None:
     def total(name: str) -> float:
         return sum(getattr(one, name) for one in rounds)
 
-    faults = [fault for one in (warm_up, *rounds) for fault in one.faults]
+    faults = [fault for one in warm_up + rounds for fault in one.faults]
     growth = max(memory) / memory[0] - 1
     share = (total("engine_seconds") + total("png_seconds")) / total("served_seconds")
     print(f"{args.bundle} on {pipe.backend} ({pipe.precision}, {pipe.device}), {args.steps} steps", *faults, sep="\n")

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import select
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -20,23 +21,35 @@ from scripts.load_test import ROUNDING, difference
 from tests.serve.support import GENERATIONS, Api, picture, until
 from tsubu_runtime import Pipeline
 
-SCRIPTS = Path(sysconfig.get_path("scripts"))
+# Each of Ray's Python processes notes the hosts that it looks up or connects to.
+WATCH = """
+import pathlib, sys
+
+def note(event, arguments):
+    address = arguments if event == "socket.getaddrinfo" else arguments[1] if event == "socket.connect" else None
+    if isinstance(address, tuple):
+        with (pathlib.Path.home() / "hosts").open("a") as hosts:
+            print(address[0], file=hosts)
+
+sys.addaudithook(note)
+"""
 
 
 def deploy(bundle):
     assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"], "Ray must be cut off"
-    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "TSUBU_API_KEY": "sesame"}
+    (Path.home() / "sitecustomize.py").write_text(WATCH)
+    os.environ["PYTHONPATH"], os.environ["TSUBU_API_KEY"] = str(Path.home()), "sesame"
+    os.environ["PATH"] = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # one node, which need not look for its outside address
-    (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")
     config = yaml.safe_load(Path("deploy/ray-serve.yaml").read_text())
     (application,) = config["applications"]
     application["args"]["engines"] = bundle
     application["deployments"][0]["ray_actor_options"]["num_gpus"] = 0
     (path := Path.home() / "serve.yaml").write_text(yaml.safe_dump(config))
     small = ["--num-cpus=2", "--object-store-memory=100000000", "--include-dashboard=false"]
-    subprocess.run([SCRIPTS / "ray", "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
-    subprocess.run([SCRIPTS / "ray", "start", "--head", "--disable-usage-stats", *small], check=True)
-    subprocess.run([SCRIPTS / "serve", "run", "--non-blocking", path], check=True)
+    subprocess.run(["ray", "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["deploy/start-ray.sh", "--head", *small], check=True)
+    subprocess.run(["serve", "run", "--non-blocking", path], check=True)
     return Api(config["http_options"]["port"], "sesame")
 
 
@@ -104,6 +117,8 @@ def main(bundle):
     logs = "".join(path.read_text(errors="replace") for path in Path.home().glob("ray/session_2*/logs/**/*.log"))
     assert "Usage reporting is disabled" in logs
     assert "quokka" not in logs
+    hosts = set((Path.home() / "hosts").read_text().split())
+    assert hosts <= {"127.0.0.1", "::1", "localhost", "0.0.0.0", socket.gethostname()}, hosts
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ class Server(uvicorn.Server):
             access_log=False,  # it would log query strings
             proxy_headers=False,
             server_header=False,
+            http="h11",  # the same whatever else is installed
+            loop="asyncio",
             ws="none",
             timeout_keep_alive=75,  # past the 60 s after which load balancers drop an idle connection
             timeout_graceful_shutdown=30,  # for slow clients, counted from the last picture
