@@ -1,6 +1,6 @@
 """The decoder stage: the sampler's final state to RGB, through the VAE."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +60,8 @@ def _upsample(x: Value, layer: nn.Conv2d) -> Value:
     if not graph.dialect.processor:
         # Neither GPU library has a transposed convolution in BF16. Each of its four phases is a 2x2 convolution.
         phases = kernel.unflatten(3, (2, 2)).unflatten(2, (2, 2)).flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
-        y = x.op("Conv", graph.weight(phases), graph.constant(layer.bias.repeat(4), graph.dtype), pads=[1] * 4)
+        biases = graph.constant(cast(Tensor, layer.bias).repeat(4), graph.dtype)
+        y = x.op("Conv", graph.weight(phases), biases, pads=[1] * 4)
         return y.wide().op("DepthToSpace", blocksize=2).op("Slice", [1, 1], [-1, -1], [2, 3]).narrow()
     weight, bias = graph.weight(kernel), graph.constant(layer.bias, graph.dtype)
     return x.op("ConvTranspose", weight, bias, strides=[2, 2], pads=[1] * 4)
