@@ -21,7 +21,7 @@ _MEND = "copy the bundle again, or rebuild it with `tsubu-export build`"
 
 def describe_file(path: Path) -> File:
     with path.open("rb") as stream:
-        digest = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
     return File(size=path.stat().st_size, xxh3=digest)
 
 

@@ -9,7 +9,7 @@ _LOW = 0xFFFFFFFF
 
 def randn(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     """Element i is the first Box-Muller output of Philox4x32-10 on subsequence i."""
-    c2 = np.arange(math.prod(shape), dtype=np.uint64)
+    c2: np.ndarray = np.arange(math.prod(shape), dtype=np.uint64)
     c0 = c1 = c3 = np.zeros_like(c2)
     k0, k1 = seed & _LOW, seed >> 32
     for _ in range(10):

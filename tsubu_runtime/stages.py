@@ -24,7 +24,7 @@ class Stages:
         manifest, table = bundle.manifest, bundle.table
         self.backend = backend
         self._embeddings = table(manifest.embeddings)
-        self._empty = {(manifest.eos_id,): table(manifest.empty_hidden)}
+        self._empty: Encoded = {(manifest.eos_id,): table(manifest.empty_hidden)}
         self._mean = table(manifest.boundary_mean)
         self._samplers = {name: (table(entry.rows), table(entry.starts)) for name, entry in manifest.samplers.items()}
         self._rope = {(b.width, b.height): {"cos": table(b.cos), "sin": table(b.sin)} for b in manifest.buckets}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,7 +75,7 @@ class Expert(Card):
     def __init__(self, models: Models, device: str) -> None:
         super().__init__(models, device)
         on_gpu = self.device.type == "cuda"
-        options = {"freezing": True}
+        options: dict[str, Any] = {"freezing": True}
         options |= (
             {"max_autotune": True, "triton.cudagraphs": True, "coordinate_descent_tuning": True} if on_gpu else {}
         )

@@ -101,7 +101,7 @@ def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cros
         x = branch(x, lambda y: cross_attend(index, y))
         return branch(x, lambda y: layers.swiglu(y, block.feed_forward))
 
-    saved = []
+    saved: list[Value] = []
     for index, block in enumerate(stack):
         if index >= len(stack) - dit.spec.depth:
             x = layers.linear(x.graph.concat([x.narrow(), saved.pop()], -1), block.skip_proj).wide()

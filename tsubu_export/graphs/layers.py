@@ -1,5 +1,8 @@
 """Layers that the stage graphs share. Products run at the graph's precision; norms and rotations in FP32."""
 
+from collections.abc import Sequence
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -30,7 +33,7 @@ def silu(x: Value) -> Value:
 
 
 def mlp(x: Value, layers: nn.Sequential) -> Value:
-    first, _, second = layers
+    first, _, second = cast(Sequence[nn.Linear], layers)
     return linear(silu(linear(x, first)), second).wide()
 
 

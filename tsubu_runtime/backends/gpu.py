@@ -193,10 +193,14 @@ def _describe(arrays: Arrays) -> dict[str, Tensor]:
 def rebuild_here(bundle: Bundle, backend: str) -> str:
     model = bundle.manifest.model
     words = ["--model", model.name]
-    for option in ("source", "revision", "snapshot", "vae", "key_map"):
+    for option in ("source", "revision", "snapshot", "vae", "vae_revision", "key_map"):
         if value := model.source.get(option):
             words += [f"--{option.replace('_', '-')}", str(value)]
-    words += ["--backend", backend, "--out", str(bundle.folder)]
+    if model.source.get("allow_missing_hashes"):
+        words.append("--allow-missing-hashes")
+    if sizes := model.source.get("buckets"):
+        words += ["--buckets", ",".join(f"{width}x{height}" for width, height in sizes)]
+    words += ["--max-batch", str(bundle.manifest.limits.max_batch), "--backend", backend, "--out", str(bundle.folder)]
     return f"Rebuild on this machine with `tsubu-export build {shlex.join(words)}`"
 
 
