@@ -100,7 +100,7 @@ def infer_spec(shapes: Shapes, text_width: int) -> DiTSpec:
     rows = Counter(shape[0] for shape in counts.elements() if shape[1:] == (d,) and shape[0] != d)
     rows -= Counter([9 * d, math.prod(PATCH)] + [2 * d] * (blocks + 1) + [3 * d] * (blocks + adapters))
     ffn = _commonest(rows) // 2
-    adapter_ffn = _commonest(rows - Counter([2 * ffn] * blocks)) // 2
+    adapter_ffn = (_commonest(rows - Counter([2 * ffn] * blocks)) or d) // 2  # at d / 2 it has no shape of its own
     depth = counts[d, 2 * d] - ([ffn] * blocks + [adapter_ffn] * adapters + [text_width, 256, 448]).count(2 * d)
 
     if min(head, ffn, adapter_ffn, adapters, depth) < 1 or blocks < 2 * depth or d % head or head % 4:
