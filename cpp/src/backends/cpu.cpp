@@ -15,13 +15,16 @@ public:
         precision = target.precision;
         device = concat(system.machine, " CPU");
         for (const Stage stage : {encoder, conditioner, step, decoder}) {
-            Ort::SessionOptions options = session_options(threads);
-            if (stage != step) options.DisableCpuMemArena();  // an arena only grows
-            sessions_.emplace_back(bundle.stage(target, stage), options);
+            sessions_.emplace_back(bundle.stage(target, stage), session_options(threads));
         }
     }
 
-    Tensors run(Stage stage, const Tensors& inputs) override { return sessions_[stage].run(inputs); }
+    // With no arena, the decoder spends much of its time on page faults. Emptied after the run, it holds no memory.
+    Tensors run(Stage stage, const Tensors& inputs) override {
+        Ort::RunOptions options;
+        if (stage != step) options.AddConfigEntry("memory.enable_memory_arena_shrinkage", "cpu:0");
+        return sessions_[stage].run(inputs, options);
+    }
 
     Tensor sample(Tensors inputs, const Schedule& schedule) override {
         for (int64_t index = 0; index < schedule.evaluations(); ++index) {
