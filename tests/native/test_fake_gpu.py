@@ -57,6 +57,13 @@ def test_a_known_shape_only_replays_its_graph(copy, target, tmp_path):
     assert "launch " * 6 in " ".join(calls)
 
 
+def test_a_graph_that_calls_back_is_not_replayed(copy, target, python, tmp_path):
+    with Driver("sanitized", FAKE_GPU_LOG=str(tmp_path / "log"), FAKE_GPU_CALLS_BACK="1") as driver:
+        driver.open(copy.save(), "tensorrt")
+        assert_within_one_level(pixels(driver.generate(**FOX)), python(**FOX).images)
+    assert "launch" not in (tmp_path / "log").read_text()
+
+
 def test_more_shapes_than_the_cache_holds(copy, target):
     with Driver("sanitized") as driver:
         driver.open(copy.save(), "tensorrt")

@@ -8,6 +8,22 @@
 namespace tsubu::core {
 namespace {
 
+constexpr auto provider_name = "CUDAExecutionProvider";
+// ONNX Runtime leaves these to the CPU when they work on a tensor's shape. The step has no such work.
+constexpr std::array shape_arithmetic{"Add", "Concat", "Div", "Gather", "Mul", "Slice", "Squeeze", "Sub", "Unsqueeze"};
+
+// Where it lacks a CUDA kernel, ONNX Runtime carries on with the CPU, and a graph would not replay that node.
+void require_on_gpu(const Session& loaded, Stage stage) {
+    for (const auto& part : loaded.session.GetEpGraphAssignmentInfo()) {
+        if (part.GetEpName() == provider_name) continue;
+        for (const auto& node : part.GetNodes()) {
+            if (stage != step && std::ranges::count(shape_arithmetic, node.GetOperatorType())) continue;
+            fail(TSUBU_ERROR_BACKEND, "ONNX Runtime would run the ", stage_names[stage], "'s ", node.GetOperatorType(),
+                 " on the CPU; use a CUDA build of 1.32 or later");
+        }
+    }
+}
+
 class Sessions final : public Library {
 public:
     Sessions(Bundle& bundle, const Target& target, int gpu, cudaStream_t stream)
@@ -19,16 +35,17 @@ public:
                          {"use_tf32", "0"},
                          {"arena_extend_strategy", "kSameAsRequested"},
                          {"cudnn_conv_algo_search", "HEURISTIC"}});  // a timed search may differ in each process
+        // Plain products: the fused FP32 attention kernel is made of TF32 ones.
+        if (target.precision == "fp32") provider.Update({{"sdpa_kernel", "16"}});
         provider.UpdateWithValue("user_compute_stream", stream);
         for (const Stage stage : {encoder, conditioner, step, decoder}) {
             Ort::SessionOptions options = session_options(1);
             options.AddConfigEntry("session.use_device_allocator_for_initializers", "1");
             // This rewrite swallows the cast in front of a norm, and leaves a mix of types that has no BF16 kernel.
             options.AddConfigEntry("optimization.disable_specified_optimizers", "SimplifiedLayerNormFusion");
-            // A graph would not replay a node that runs on the CPU.
-            if (stage == step) options.AddConfigEntry("session.disable_cpu_ep_fallback", "1");
+            options.AddConfigEntry("session.record_ep_graph_assignment_info", "1");
             options.AppendExecutionProvider_CUDA_V2(*provider);
-            sessions_.emplace_back(bundle.stage(target, stage), options);
+            require_on_gpu(sessions_.emplace_back(bundle.stage(target, stage), options), stage);
         }
     }
 
@@ -72,7 +89,7 @@ private:
 std::unique_ptr<Backend> open_cuda(Bundle& bundle, std::span<const Target> built, const tsubu_options& options) {
     const Card card = find_card(options.gpu);
     const std::string library = load_onnxruntime();
-    if (!std::ranges::count(Ort::GetAvailableProviders(), "CUDAExecutionProvider")) {
+    if (!std::ranges::count(Ort::GetAvailableProviders(), provider_name)) {
         fail(TSUBU_ERROR_BACKEND, "this ", library, " is the CPU's; put a CUDA build of it on LD_LIBRARY_PATH");
     }
     const auto target = std::ranges::find_if(

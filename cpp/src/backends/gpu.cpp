@@ -34,6 +34,18 @@ bool same_form(const Tensors::value_type& a, const Tensors::value_type& b) {
     return a.first == b.first && a.second.dtype == b.second.dtype && a.second.shape == b.second.shape;
 }
 
+// ONNX Runtime frees a kernel's staging buffer in a call back to the host, and a replay would free it again.
+bool replayable(cudaGraph_t graph) {
+    size_t count = 0;
+    if (cudaGraphGetNodes(graph, nullptr, &count) != cudaSuccess) return false;
+    std::vector<cudaGraphNode_t> nodes(count);
+    if (cudaGraphGetNodes(graph, nodes.data(), &count) != cudaSuccess) return false;
+    return std::ranges::all_of(nodes, [](cudaGraphNode_t node) {
+        cudaGraphNodeType type;
+        return cudaGraphNodeGetType(node, &type) == cudaSuccess && type != cudaGraphNodeTypeHost;
+    });
+}
+
 class Gpu final : public Backend {
 public:
     Gpu(int index, const std::function<std::unique_ptr<Library>(cudaStream_t)>& load) : index_(index) {
@@ -213,7 +225,8 @@ private:
         cudaGraph_t recorded = nullptr;
         cudaGraphExec_t graph = nullptr;
         if (cudaStreamEndCapture(stream_.get(), &recorded) == cudaSuccess) {
-            if (whole && cudaGraphInstantiateWithFlags(&graph, recorded, 0) == cudaSuccess) started.graph.reset(graph);
+            if (whole && replayable(recorded) && cudaGraphInstantiateWithFlags(&graph, recorded, 0) == cudaSuccess)
+                started.graph.reset(graph);
             cudaGraphDestroy(recorded);
         }
         cudaGetLastError();

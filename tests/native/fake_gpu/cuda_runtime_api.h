@@ -13,6 +13,8 @@ enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorStreamCaptur
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaStreamCaptureModeRelaxed };
 
+enum cudaGraphNodeType { cudaGraphNodeTypeKernel, cudaGraphNodeTypeHost };
+
 struct cudaDeviceProp {
     const char* name;
     int major, minor;
@@ -51,6 +53,7 @@ struct Event {
 using cudaStream_t = fake::Stream*;
 using cudaEvent_t = fake::Event*;
 using cudaGraph_t = fake::Work*;
+using cudaGraphNode_t = void*;
 using cudaGraphExec_t = fake::Work*;
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
@@ -110,6 +113,14 @@ inline cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph)
     stream->recording = nullptr;
     if (!std::getenv("FAKE_GPU_SPOILS_GRAPHS")) return cudaSuccess;
     return delete *graph, *graph = nullptr, cudaErrorStreamCaptureInvalidated;
+}
+
+inline cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) {
+    return *count = graph->size(), cudaSuccess;
+}
+
+inline cudaError_t cudaGraphNodeGetType(cudaGraphNode_t, cudaGraphNodeType* type) {
+    return *type = std::getenv("FAKE_GPU_CALLS_BACK") ? cudaGraphNodeTypeHost : cudaGraphNodeTypeKernel, cudaSuccess;
 }
 
 inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t graph, int) {
