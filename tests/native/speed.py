@@ -15,7 +15,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     arguments = {"prompt": "a red fox sitting in the snow", "seed": 1, "num_inference_steps": options.steps}
 

@@ -128,13 +128,13 @@ def test_any_text(native, python, text):
 
 def test_every_character_has_pythons_class_and_normal_form(copy):
     # With these merges, the number of tokens tells whether a character joins a letter, joins punctuation,
-    # and moves in front of U+0345.
+    # and moves in front of U+0345: in the first NFC or, once the control character is gone, in the tokenizer's.
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [(first, byte) for first in "q!" for byte in alphabet] + [("x", "\xcd")]
     vocab = {token: index for index, token in enumerate([*alphabet, *map("".join, merges)])}
     bundle = graft(copy, serialised(transformers.Qwen3_5Tokenizer(vocab=vocab, merges=merges)))
     codes = [*range(0xD800), *range(0xE000, 0x20000), *range(0x2A600, 0x34000), *range(0xE0000, 0xE0200)]
-    cases = [f"q{c} !{c} !{c} x\u0345{c} ".translate(LEFT_OUT) for c in map(chr, codes)]
+    cases = [f"q{c} !{c} !{c} x\u0345{c} x\u0345\x01{c} ".translate(LEFT_OUT) for c in map(chr, codes)]
     with Driver("release") as driver:
         driver.open(bundle)
         texts = ("".join(cases[at : at + 256]) for at in range(0, len(cases), 256))
