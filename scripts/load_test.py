@@ -171,13 +171,13 @@ def added_seconds(port: int, pipe: Pipeline, bodies: Sequence[Body]) -> float:
     """The median, over lone requests, of the time served less the time here, image encoding aside."""
     added = []
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        for body in bodies:
+        for body in [*bodies, *bodies]:  # the first pass warms both sides on these shapes
             start = time.perf_counter()
             pipe.run(plan(pipe, body | {"n": 1}))
             middle = time.perf_counter()
             timings = json.loads(post(connection, body | {"n": 1}).content)["timings"]
             added.append(time.perf_counter() - middle - timings["image_encoding"] - (middle - start))
-    return statistics.median(added)
+    return statistics.median(added[len(bodies) :])
 
 
 def main() -> None:
@@ -196,9 +196,10 @@ def main() -> None:
     ):
         resident = psutil.Process(server.process.pid).memory_info
         # OpenVINO caches a plan for each shape that it meets, and it takes this much traffic to meet most of them.
-        for seed in (2, 3):
-            send_all(server.port, mixed_requests(pipe, args.requests, args.steps, seed))
-        warm_up = run_round(server.port, pipe, exact, mixed_requests(pipe, args.requests // 10, args.steps, seed=4))
+        warm_up = [
+            run_round(server.port, pipe, exact, mixed_requests(pipe, args.requests, args.steps, seed))
+            for seed in (2, 3)
+        ]
         print("warmed up", file=sys.stderr)
         bodies = mixed_requests(pipe, args.requests, args.steps, seed=1)
         rounds, memory = [], [resident().rss]
@@ -210,7 +211,7 @@ def main() -> None:
     def total(name: str) -> float:
         return sum(getattr(one, name) for one in rounds)
 
-    faults = [fault for one in (warm_up, *rounds) for fault in one.faults]
+    faults = [fault for one in warm_up + rounds for fault in one.faults]
     growth = max(memory) / memory[0] - 1
     share = (total("engine_seconds") + total("png_seconds")) / total("served_seconds")
     print(f"{args.bundle} on {pipe.backend} ({pipe.precision}, {pipe.device}), {args.steps} steps", *faults, sep="\n")
