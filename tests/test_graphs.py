@@ -1,6 +1,7 @@
 """The ONNX graphs against Transformers, Diffusers and the reference DiT."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -13,7 +14,9 @@ from hypothesis import strategies as st
 from tests.helpers import command, relative, release_arguments
 from tsubu_export.graphs import Dialect, Graph, make_graph
 from tsubu_export.graphs.decoder import decoder_graph
+from tsubu_export.graphs.denoiser import EmptyPrompt, step_graph
 from tsubu_export.graphs.whole import size_features
+from tsubu_export.reference.dit import BASE, DiT
 from tsubu_runtime import libraries
 from tsubu_runtime.framing import Framing
 from tsubu_runtime.manifest import STAGES
@@ -83,6 +86,14 @@ def test_five_input_dit_from_the_command(tiny_release, models, tmp_path):
     before = path.read_bytes()
     assert "exists" in command("tsubu-export", "onnx", path, *release_arguments(tiny_release)).stderr
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("dialect", [Dialect(), Dialect(processor=True)], ids=lambda dialect: dialect.name)
+def test_a_step_as_deep_as_bases_loads_with_its_weights_beside_it(dialect, tmp_path):
+    dit = DiT(replace(BASE, width=32, heads=2, ffn=32, adapter_ffn=32, text_width=8)).requires_grad_(False)
+    step_graph(dit, EmptyPrompt.of(dit, torch.ones(1, 1, 8)), torch.zeros(32), dialect).save(tmp_path / "step.onnx")
+    session = libraries.onnxruntime().InferenceSession(tmp_path / "step.onnx", providers=["CPUExecutionProvider"])
+    assert [output.name for output in session.get_outputs()] == ["next_state", "velocity"]
 
 
 def test_size_features_in_a_graph_survive_huge_angles(tmp_path):

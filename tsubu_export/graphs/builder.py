@@ -153,4 +153,7 @@ class Graph:
     def save(self, path: Path, one_file: bool = False) -> None:
         """Weights go to `<name>.data` beside the graph, where readers can map them."""
         model = ir.Model(self._graph, ir_version=11 if self.dialect.fused else 10, producer_name="tsubu")
-        ir.save(model, path, external_data=None if one_file else f"{path.name}.data", size_threshold_bytes=1024)
+        # ONNX Runtime infers shapes before it reads that file, so lists of sizes have to stay in the graph.
+        lists = [v.const_value for v in self._graph.initializers.values() if v.dtype == INT64]
+        inline = max([1024, *(tensor.nbytes for tensor in lists if tensor)])
+        ir.save(model, path, external_data=None if one_file else f"{path.name}.data", size_threshold_bytes=inline)
