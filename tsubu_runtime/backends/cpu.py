@@ -22,13 +22,14 @@ class Cpu(Backend):
         self._sessions: dict[Stage, Any] = {}
         for stage in STAGES:
             options = session_options()
-            # A plan for each input shape, and an arena that only grows, would make memory depend on history.
-            options.enable_mem_pattern = False
-            options.enable_cpu_mem_arena = stage == "step"
+            options.enable_mem_pattern = False  # it would take one more block for each shape
             self._sessions[stage] = open_session(bundle.stage(target, stage), options, ["CPUExecutionProvider"])
+        self._releasing = libraries.onnxruntime().RunOptions()
+        self._releasing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
     def run(self, stage: Stage, inputs: Arrays) -> Arrays:
-        return run_session(self._sessions[stage], inputs)
+        # An arena spares the page faults within a run, but only grows; so the stages that run once empty theirs.
+        return run_session(self._sessions[stage], inputs, None if stage == "step" else self._releasing)
 
     def close(self) -> None:
         self._sessions.clear()
