@@ -122,6 +122,11 @@ def difference(one: Image.Image, other: Image.Image) -> float:
     return float(np.abs(np.asarray(one, np.int16) - np.asarray(other, np.int16)).mean())
 
 
+def in_fp32(bundle: Path, job: Job) -> Image.Image:
+    with Pipeline(bundle, "cpu") as exact:  # not kept open, so that its threads can't touch the timings
+        return exact.run([job]).images[0]
+
+
 @dataclass(frozen=True)
 class Round:
     pictures: int
@@ -133,7 +138,7 @@ class Round:
     png_seconds: float
 
 
-def run_round(port: int, pipe: Pipeline, exact: Pipeline, bodies: Sequence[Body]) -> Round:
+def run_round(port: int, pipe: Pipeline, bundle: Path, bodies: Sequence[Body]) -> Round:
     """Then makes the same pictures here at their fastest: sorted into full batches, so with other neighbours."""
     start = time.perf_counter()
     answers = send_all(port, bodies)
@@ -160,7 +165,7 @@ def run_round(port: int, pipe: Pipeline, exact: Pipeline, bodies: Sequence[Body]
         image = Image.open(io.BytesIO(base64.b64decode(served[job]["b64_json"])))
         worst = max(worst, found := difference(image, expected))
         # Sampling magnifies the rounding of some pictures. Those may move as far as half precision is from FP32.
-        moved = found > ROUNDING and found > difference(expected, exact.run([job]).images[0])
+        moved = found > ROUNDING and found > difference(expected, in_fp32(bundle, job))
         if moved or (served[job]["seed"], image.info["parameters"]) != (job.seed, pipe.parameters(job)):
             faults.append(f"a wrong picture, {found:.2f} levels off, for {pipe.parameters(job)!r}")
     refused = sum(answer.status == 429 for answer in answers)
@@ -191,20 +196,19 @@ def main() -> None:
 
     with (
         Pipeline(args.bundle, args.backend) as pipe,
-        Pipeline(args.bundle, "cpu") as exact,
         serving("--engines", args.bundle, "--backend", args.backend, "--max-queue", QUEUE) as server,
     ):
         resident = psutil.Process(server.process.pid).memory_info
         # OpenVINO caches a plan for each shape that it meets, and it takes this much traffic to meet most of them.
         warm_up = [
-            run_round(server.port, pipe, exact, mixed_requests(pipe, args.requests, args.steps, seed))
+            run_round(server.port, pipe, args.bundle, mixed_requests(pipe, args.requests, args.steps, seed))
             for seed in (2, 3)
         ]
         print("warmed up", file=sys.stderr)
         bodies = mixed_requests(pipe, args.requests, args.steps, seed=1)
         rounds, memory = [], [resident().rss]
         for index in range(args.rounds):
-            rounds.append(run_round(server.port, pipe, exact, bodies[index :: args.rounds]))
+            rounds.append(run_round(server.port, pipe, args.bundle, bodies[index :: args.rounds]))
             memory.append(resident().rss)
         added = added_seconds(server.port, pipe, bodies[:60])
 
