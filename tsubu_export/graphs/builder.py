@@ -155,5 +155,5 @@ class Graph:
         model = ir.Model(self._graph, ir_version=11 if self.dialect.fused else 10, producer_name="tsubu")
         # ONNX Runtime infers shapes before it reads that file, so lists of sizes have to stay in the graph.
         lists = [v.const_value for v in self._graph.initializers.values() if v.dtype == INT64]
-        inline = max([1024, *(tensor.nbytes for tensor in lists if tensor)])
+        inline = max([1024, *(tensor.nbytes + 1 for tensor in lists if tensor)])
         ir.save(model, path, external_data=None if one_file else f"{path.name}.data", size_threshold_bytes=inline)
