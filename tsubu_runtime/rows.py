@@ -42,16 +42,33 @@ class Rows:
         states = [encoded[prompt.ids] for prompt in self.texts]
         valid = [np.ones(len(state), np.float32) for state in states]
         return {
-            "hidden": pad(states, TOKEN_MULTIPLE),
-            "valid": pad(valid, TOKEN_MULTIPLE),
+            "hidden": pad(states),
+            "valid": pad(valid),
             "micro": self.micro,
             "times": np.ascontiguousarray(times),
         }
 
 
-def pad(sequences: Sequence[np.ndarray], multiple: int = 1) -> np.ndarray:
+def one_image(inputs: Mapping[str, np.ndarray], image: int) -> dict[str, np.ndarray]:
+    """The step's inputs, cut down to one image and its rows."""
+    rows = np.flatnonzero(inputs["row_image"] == image)
+    prompts = max(1, int(inputs["has_text"][rows].sum()))
+    texts, numbers, span = inputs["row_text"][rows[:prompts]], np.arange(len(rows), dtype=np.int32), [image]
+    return {
+        **inputs,
+        **{name: inputs[name][span] for name in ("state", "previous", "guidance")},
+        **{name: inputs[name][rows] for name in ("context", "has_text")},
+        **{name: inputs[name][texts] for name in ("keys", "values", "text_bias")},
+        **{name: numbers[rows == inputs[name][image]] for name in ("positive", "negative")},
+        "row_image": np.zeros_like(numbers),
+        "text_rows": numbers[:prompts],
+        "row_text": np.minimum(numbers, prompts - 1),
+    }
+
+
+def pad(sequences: Sequence[np.ndarray]) -> np.ndarray:
     """Stacks them, with zeros on the right."""
-    length = -(-max(map(len, sequences)) // multiple) * multiple
+    length = -(-max(map(len, sequences)) // TOKEN_MULTIPLE) * TOKEN_MULTIPLE
     batch = np.zeros((len(sequences), length, *sequences[0].shape[1:]), np.float32)
     for row, sequence in zip(batch, sequences, strict=True):
         row[: len(sequence)] = sequence
