@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor
 
-from tsubu_export.reference import recipe, sampler
+from tsubu_export.reference import layers, recipe, sampler
 from tsubu_export.reference.models import Models
 from tsubu_runtime.jobs import Job
 from tsubu_runtime.rows import TOKEN_MULTIPLE
@@ -67,6 +68,14 @@ class Exact(Card):
         torch.backends.cudnn.allow_tf32 = False
 
 
+def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None = None) -> Tensor:
+    """Without AMX, PyTorch's fused attention has no BF16 arithmetic, and takes over twice as long as this."""
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2]).float() * q.shape[-1] ** -0.5
+    weights = (scores if valid is None else scores + (valid[:, None, None, :].float() - 1) * 1e9).softmax(-1)
+    mixed = torch.bmm(weights.to(v.dtype).flatten(0, 1), v.flatten(0, 1))
+    return mixed.unflatten(0, q.shape[:2]).transpose(1, 2).flatten(2)
+
+
 class Expert(Card):
     """BF16 weights, both CFG rows in one batch, the text adapter outside the loop, a channels-last VAE,
     and both networks compiled for static shapes with frozen, prepacked weights.
@@ -75,10 +84,12 @@ class Expert(Card):
     def __init__(self, models: Models, device: str) -> None:
         super().__init__(models, device)
         on_gpu = self.device.type == "cuda"
-        options: dict[str, Any] = {"freezing": True}
-        options |= (
-            {"max_autotune": True, "triton.cudagraphs": True, "coordinate_descent_tuning": True} if on_gpu else {}
-        )
+        torch._inductor.config.freezing = True  # as a compile option it would come too late for the tracer
+        options: dict[str, Any] = {}
+        if on_gpu:
+            options = {"max_autotune": True, "triton.cudagraphs": True, "coordinate_descent_tuning": True}
+        elif not torch.cpu._is_amx_tile_supported():
+            layers.attend = _attend_by_products  # this process runs nothing else
         torch.backends.cudnn.benchmark = True
         torch._dynamo.config.recompile_limit = 64
         dit = models.dit.bfloat16()

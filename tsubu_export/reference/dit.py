@@ -137,7 +137,7 @@ class DiT(nn.Module):
         condition = F.silu(condition)
         shared = (self.shared_modulation(condition).unflatten(-1, (9, -1)), angles, text, valid)
 
-        x = self.patch_embed(latent).flatten(2).transpose(1, 2)
+        x = self.patch_embed(latent).flatten(2).transpose(1, 2).contiguous()
         saved = []
         for block in self.input_blocks:
             x = block(x, *shared)
