@@ -49,23 +49,6 @@ class Rows:
         }
 
 
-def one_image(inputs: Mapping[str, np.ndarray], image: int) -> dict[str, np.ndarray]:
-    """The step's inputs, cut down to one image and its rows."""
-    rows = np.flatnonzero(inputs["row_image"] == image)
-    prompts = max(1, int(inputs["has_text"][rows].sum()))
-    texts, numbers, span = inputs["row_text"][rows[:prompts]], np.arange(len(rows), dtype=np.int32), [image]
-    return {
-        **inputs,
-        **{name: inputs[name][span] for name in ("state", "previous", "guidance")},
-        **{name: inputs[name][rows] for name in ("context", "has_text")},
-        **{name: inputs[name][texts] for name in ("keys", "values", "text_bias")},
-        **{name: numbers[rows == inputs[name][image]] for name in ("positive", "negative")},
-        "row_image": np.zeros_like(numbers),
-        "text_rows": numbers[:prompts],
-        "row_text": np.minimum(numbers, prompts - 1),
-    }
-
-
 def pad(sequences: Sequence[np.ndarray]) -> np.ndarray:
     """Stacks them, with zeros on the right."""
     length = -(-max(map(len, sequences)) // TOKEN_MULTIPLE) * TOKEN_MULTIPLE
