@@ -199,11 +199,8 @@ def main() -> None:
         serving("--engines", args.bundle, "--backend", args.backend, "--max-queue", QUEUE) as server,
     ):
         resident = psutil.Process(server.process.pid).memory_info
-        # OpenVINO caches a plan for each shape that it meets, and it takes this much traffic to meet most of them.
-        warm_up = [
-            run_round(server.port, pipe, args.bundle, mixed_requests(pipe, args.requests, args.steps, seed))
-            for seed in (2, 3)
-        ]
+        # OpenVINO compiles or plans for each shape that it meets, and this much traffic meets nearly all of them.
+        warm_up = [run_round(server.port, pipe, args.bundle, mixed_requests(pipe, 500, args.steps, seed=2))]
         print("warmed up", file=sys.stderr)
         bodies = mixed_requests(pipe, args.requests, args.steps, seed=1)
         rounds, memory = [], [resident().rss]

@@ -1,6 +1,8 @@
 """Opening bundles that were moved, damaged or tampered with."""
 
 import shutil
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,3 +109,14 @@ def test_the_default_bundle_is_never_the_demo_beside_a_real_one(tmp_path, monkey
         shutil.move(tmp_path / "engines" / name, tmp_path / "engines" / f"old-{name}")
     with pytest.raises(BundleError, match="several bundles"):
         find_bundle()
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(Path(__file__).with_name("data").glob("format-*.tar.xz")), ids=lambda p: p.name
+)
+@pytest.mark.parametrize("backend", ["cpu", "openvino"])
+def test_bundles_of_every_released_format_still_run(archive, backend, tmp_path):
+    """Each archive holds a toy bundle as its release wrote it, and FP32 PyTorch's picture for `QUICK`."""
+    with tarfile.open(archive) as contents:
+        contents.extractall(tmp_path, filter="data")
+    assert np.abs(picture(tmp_path / "bundle", backend) - np.load(tmp_path / "picture.npy")).max() < 1e-3

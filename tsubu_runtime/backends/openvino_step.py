@@ -31,7 +31,8 @@ class Step:
         """`weights` is the model's size in bytes, and `patches` that of the bucket to be ready for."""
         self._model, self._compile = model, compile_lanes
         self._compiled: OrderedDict[_Layout, list[Any]] = OrderedDict()
-        self._kept = min(max(_KEPT_BYTES // weights, _LAYOUTS_IN_A_BATCH), 32)
+        self._most = min(max(_KEPT_BYTES // weights, _LAYOUTS_IN_A_BATCH), 32)
+        self._kept = 1  # so that this guess gives way when the first call wants another layout
         self._requests(_Layout(1, 1, patches, 2))
 
     def __call__(self, inputs: Arrays) -> Arrays:
@@ -53,6 +54,7 @@ class Step:
     def _together(self, pieces: list[Arrays]) -> list[Arrays]:
         layouts = [_Layout(len(p["context"]), len(p["keys"]), p["state"].shape[1], len(pieces)) for p in pieces]
         requests = [self._requests(layout)[lane] for lane, layout in enumerate(layouts)]
+        self._kept = self._most
         try:
             for request, piece in zip(requests, pieces, strict=True):
                 request.start_async(piece, share_inputs=False)
