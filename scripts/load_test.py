@@ -5,6 +5,7 @@ import base64
 import http.client
 import io
 import json
+import multiprocessing
 import random
 import re
 import statistics
@@ -14,7 +15,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,7 +124,13 @@ def difference(one: Image.Image, other: Image.Image) -> float:
 
 
 def in_fp32(bundle: Path, job: Job) -> Image.Image:
-    with Pipeline(bundle, "cpu") as exact:  # not kept open, so that its threads can't touch the timings
+    """In another process: once ONNX Runtime is imported here, OpenVINO's calls slow down and flatter the server."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_on_cpu, bundle, job).result()
+
+
+def _on_cpu(bundle: Path, job: Job) -> Image.Image:
+    with Pipeline(bundle, "cpu") as exact:
         return exact.run([job]).images[0]
 
 
@@ -200,7 +207,7 @@ def main() -> None:
     ):
         resident = psutil.Process(server.process.pid).memory_info
         # OpenVINO compiles or plans for each shape that it meets, and this much traffic meets nearly all of them.
-        warm_up = [run_round(server.port, pipe, args.bundle, mixed_requests(pipe, 500, args.steps, seed=2))]
+        warm_up = [run_round(server.port, pipe, args.bundle, mixed_requests(pipe, args.requests, args.steps, seed=2))]
         print("warmed up", file=sys.stderr)
         bodies = mixed_requests(pipe, args.requests, args.steps, seed=1)
         rounds, memory = [], [resident().rss]
