@@ -22,13 +22,13 @@ def run(tiny_bundle, tmp_path):
 
 def test_run_saves_what_the_api_makes(run, tiny_bundle, tmp_path):
     options = ["--size", "160X96", "--seed", 0, "--cfg", 2.5, "--negative-prompt", "a sea", "--sampler", "euler"]
-    result = run("../[bold]a fox", *options, "--original-size", "900x300", "--crop-left", 7, "-n", 2, "-o", "絵 é")
+    result = run("../[bold]a fox 狐", *options, "--original-size", "900x300", "--crop-left", 7, "-n", 2, "-o", "絵 é")
     assert result.stdout.splitlines() == ["絵 é/bold-a-fox-0.png", "絵 é/bold-a-fox-1.png"]
     assert "on openvino" in result.stderr
     settings = {"width": 160, "height": 96, "guidance_scale": 2.5, "sampler": "euler", "num_inference_steps": 2}
     settings |= {"original_size": (300, 900), "crops_coords_top_left": (0, 7), "num_images_per_prompt": 2}
     with Pipeline(tiny_bundle) as pipe:
-        wanted = pipe("../[bold]a fox", "a sea", seed=0, **settings).images[1]
+        wanted = pipe("../[bold]a fox 狐", "a sea", seed=0, **settings).images[1]
     found = Image.open(tmp_path / "絵 é/bold-a-fox-1.png")
     assert np.array_equal(found, wanted) and found.text["parameters"] == wanted.info["parameters"]
 

@@ -12,7 +12,8 @@ from tsubu_runtime.jobs import Job
 
 
 def file_stem(job: Job) -> str:
-    words = "-".join(re.findall(r"\w+", job.prompt.text.lower()))[:48].strip("-") or "picture"
+    """ASCII, which every file system and terminal encoding can hold."""
+    words = "-".join(re.findall("[a-z0-9]+", job.prompt.text.lower()))[:48].strip("-") or "picture"
     return f"{words}-{job.seed}"
 
 
