@@ -4,6 +4,8 @@ from tsubu_runtime.errors import BackendError, BundleError, Cancelled, Numerical
 from tsubu_runtime.jobs import Job
 from tsubu_runtime.pipeline import Output, Pipeline
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BackendError",
     "BundleError",

@@ -47,6 +47,7 @@ def run(
     verbose: Annotated[
         bool, typer.Option("-v", "--verbose", help="Print each step and the time of each stage.")
     ] = False,
+    version: console.Version = False,
 ) -> None:
     """Makes pictures from a prompt, and prints the path of each."""
     if (prompt is None) == (prompts_file is None):

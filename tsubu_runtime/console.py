@@ -2,10 +2,12 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
+from tsubu_runtime import __version__
 from tsubu_runtime.errors import TsubuError
 
 errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -14,6 +16,16 @@ errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_w
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         errors.print(f"warning: {record.getMessage()}", style="yellow")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tsubu {__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+"""A command takes it as `version: console.Version = False`."""
 
 
 def make_app() -> typer.Typer:

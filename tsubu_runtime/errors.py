@@ -8,6 +8,11 @@ class TsubuError(Exception):
 class RequestError(TsubuError, ValueError):
     """An argument is malformed or past a limit."""
 
+    def __init__(self, message: str, argument: str | None = None) -> None:
+        super().__init__(message)
+        self.argument = argument
+        """The `Pipeline` argument at fault, such as "width", where there is one."""
+
 
 class BundleError(TsubuError):
     """A bundle is missing or damaged."""
