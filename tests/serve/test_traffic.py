@@ -1,12 +1,13 @@
 """Start, overload, departures, failures and the stop, as clients and probes see them."""
 
+import http.client
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from tests.serve.support import until
+from tests.serve.support import GENERATIONS, until
 from tsubu_runtime import BackendError, NumericalError, png
 
 
@@ -71,6 +72,23 @@ def test_a_client_that_leaves_cancels_its_work_running_or_queued(api, engine, ba
     assert stayer.result().data[0].seed == 3
     assert (engine.started, engine.finished) == ([[1], [3]], [[3]])
     assert api.metric("tsubu_requests_total", status="499") == 2
+
+
+@pytest.mark.parametrize(
+    ("framing", "sent"),
+    [
+        ({"Content-Length": "99"}, b""),
+        ({"Content-Length": "99"}, b'{"prompt": "a"}'),
+        ({"Transfer-Encoding": "chunked"}, b'5\r\n{"pro\r\n'),
+    ],
+)
+def test_an_abandoned_upload_counts_as_a_client_that_left(api, engine, framing, sent):
+    connection = http.client.HTTPConnection("127.0.0.1", api.port)
+    connection.request("POST", GENERATIONS, sent, {"Content-Type": "application/json"} | framing)
+    connection.close()
+    until(lambda: "tsubu_requests_total{" in api.scrape())
+    assert [api.metric("tsubu_requests_total", status=status) for status in ("499", "400")] == [1, 0]
+    assert engine.started == []
 
 
 def test_encoding_holds_up_neither_the_engine_nor_the_server(api, monkeypatch, background):

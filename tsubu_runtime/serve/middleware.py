@@ -109,17 +109,23 @@ class Record:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         start, request_id, status = time.perf_counter(), uuid.uuid4().hex, CLIENT_LEFT
-        for_pictures = _path(scope) == GENERATIONS
+        for_pictures, connected = _path(scope) == GENERATIONS, True
+
+        async def receiving() -> Message:
+            nonlocal connected
+            message = await receive()
+            connected = message["type"] != "http.disconnect"
+            return message
 
         async def sending(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                status = message["status"] if connected else CLIENT_LEFT  # FastAPI answers half a body with 400
                 MutableHeaders(scope=message).update(_HEADERS | {"X-Request-Id": request_id})
             await send(message)
 
         try:
-            await self.app(scope, receive, sending)
+            await self.app(scope, receiving, sending)
         except Exception:
             if status == CLIENT_LEFT:  # nothing was sent yet
                 await internal_error().response()(scope, receive, sending)
