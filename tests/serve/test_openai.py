@@ -98,7 +98,7 @@ def test_bad_input_is_400_and_names_the_field(api, engine):
         ("n", True, "integer"),
         ("size", "1024x1024", "128x128, 160x96, 96x160"),
         ("size", "large", "WIDTHxHEIGHT"),
-        ("seed", -1, "from 0"),
+        ("seed", -2, "-1"),
         ("seed", 2**64, "from 0"),
         ("seed", 1e18, "integer"),
         ("num_inference_steps", 10**6, "250"),
@@ -116,6 +116,39 @@ def test_bad_input_is_400_and_names_the_field(api, engine):
         assert says in caught.value.body["message"]
         assert caught.value.request_id
     assert engine.started == []
+
+
+@pytest.mark.parametrize("seed", [-1, -1.0])
+def test_seed_minus_one_draws_a_seed(api, seed):
+    first, second = (api.generate(extra={"seed": seed}).data[0] for _ in range(2))
+    assert first.seed != second.seed
+    assert api.generate(extra={"seed": first.seed}).data[0].b64_json == first.b64_json
+
+
+def test_an_unknown_field_gets_the_right_name(api):
+    for names, remedy in {
+        "steps num_steps numInferenceSteps num_inferance_steps": "use 'num_inference_steps'",
+        "width height Width aspect_ratio": "use 'size', as WIDTHxHEIGHT",
+        "cfg_scale cfg CFG-Scale guidance guidence_scale": "use 'guidance_scale'",
+        "batch_size num_images_per_prompt N": "use 'n'",
+        "negative negativePrompt": "use 'negative_prompt'",
+        "sampler_name scheduler": "use 'sampler'",
+        "promt inputs": "use 'prompt'",
+        "extra_body": "put its fields beside 'prompt'",
+        "strength clip_skip subseed denoising_strength 幅": "leave it out",
+    }.items():
+        for name in names.split():
+            error = api.http.post(GENERATIONS, json={name: 1}).json()["error"]
+            assert (error["param"], error["code"]) == (name, "unknown_parameter")
+            assert f"{name!r} ({remedy})" in error["message"]
+
+
+def test_one_short_message_names_several_unknown_fields(api):
+    body = {"prompt": "a", "steps": 20, "cfg_scale": 7} | {f"{'x' * 500}{index}": 1 for index in range(1000)}
+    message = api.http.post(GENERATIONS, json=body).json()["error"]["message"]
+    assert "'num_inference_steps'" in message
+    assert "'guidance_scale'" in message
+    assert len(message) < 1200
 
 
 def test_a_malformed_body_is_400(api):

@@ -11,10 +11,12 @@ from starlette.exceptions import HTTPException
 
 from tsubu_runtime.batching import QueueFull, Unavailable
 from tsubu_runtime.errors import NumericalError, RequestError, TsubuError
+from tsubu_runtime.serve import hints
 
 logger = logging.getLogger("tsubu")
 
 _LONGEST_RETRY = 60  # OpenAI's clients don't honour a much longer one
+_LONGEST_NAME, _MOST_NAMES = 64, 10  # of the unknown fields that a message quotes
 
 
 class Refusal(HTTPException):
@@ -70,14 +72,17 @@ def internal_error() -> Refusal:
 
 
 def _malformed(error: RequestValidationError) -> Refusal:
-    first = error.errors()[0]
+    faults = error.errors()
+    # These come first, as a misnamed field is also a missing one.
+    if unknown := [str(fault["loc"][1])[:_LONGEST_NAME] for fault in faults if fault["type"] == "extra_forbidden"]:
+        causes = (f"there is no parameter {name!r} ({hints.remedy(name)})" for name in unknown[:_MOST_NAMES])
+        return Refusal(400, "unknown_parameter", f"{'; '.join(causes)}; /docs lists the parameters", unknown[0])
+    first = faults[0]
     if first["type"] == "json_invalid":
         cause = f"{first['ctx']['error']} at character {first['loc'][1]}"
         return Refusal(400, "invalid_json", f"the body is not valid JSON: {cause}")
     if len(first["loc"]) < 2:
         return Refusal(400, "invalid_json", 'the body must be a JSON object, such as {"prompt": "a red fox"}')
-    param = str(first["loc"][1])[:64]
-    if first["type"] == "extra_forbidden":
-        return Refusal(400, "unknown_parameter", f"there is no parameter {param!r}; /docs lists them", param)
+    param = first["loc"][1]
     code = "missing_required_parameter" if first["type"] == "missing" else "invalid_value"
     return Refusal(400, code, f"{param}: {first['msg']}", param)

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_IMAGES = 10
 Format = Literal["png", "jpeg", "webp"]
 _NoEffect = Annotated[str | None, Field(description="Accepted for OpenAI's clients. It has no effect.")]
+_ClientOption = Annotated[dict[str, Any] | None, Field(description="LiteLLM puts it in the body. It has no effect.")]
 
 
 class ImageRequest(BaseModel):
@@ -25,7 +26,7 @@ class ImageRequest(BaseModel):
     output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP.")
     stream: bool = Field(False, description="Gives one `image_generation.completed` event for each picture.")
 
-    seed: int | None = Field(None, description="Picture i uses seed + i. Default: a random one.")
+    seed: int | None = Field(None, ge=-1, description="Picture i uses seed + i. -1, like the default, draws one.")
     negative_prompt: str | None = None
     num_inference_steps: int | None = Field(None, description="Default: 28.")
     guidance_scale: float | None = Field(None, description="Default: 4.")
@@ -41,6 +42,13 @@ class ImageRequest(BaseModel):
     safety_identifier: _NoEffect = None
     style: _NoEffect = None
     user: _NoEffect = None
+    extra_headers: _ClientOption = None
+    extra_query: _ClientOption = None
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_draws(cls, seed: int | None) -> int | None:
+        return None if seed == -1 else seed
 
     @model_validator(mode="before")
     @classmethod
