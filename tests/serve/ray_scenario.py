@@ -1,5 +1,6 @@
 """Deploys the shipped config as the manual says, but on CPUs. `test_ray.py` runs this inside a network namespace."""
 
+import base64
 import contextlib
 import itertools
 import os
@@ -43,7 +44,7 @@ def deploy(bundle):
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # one node, which need not look for its outside address
     config = yaml.safe_load(Path("deploy/ray-serve.yaml").read_text())
     (application,) = config["applications"]
-    application["args"]["engines"] = bundle
+    application["args"] |= {"engines": bundle, "fit_sizes": True}
     application["deployments"][0]["ray_actor_options"]["num_gpus"] = 0
     (path := Path.home() / "serve.yaml").write_text(yaml.safe_dump(config))
     small = ["--num-cpus=2", "--object-store-memory=100000000", "--include-dashboard=false"]
@@ -66,6 +67,12 @@ def answered(connections):
             yield connection.getresponse()
 
 
+def assert_downloads(item):
+    """With no key, and often enough to reach both replicas."""
+    with httpx.Client(trust_env=False, timeout=60) as http:
+        assert {http.get(item.url).content for _ in range(12)} == {base64.b64decode(item.b64_json)}
+
+
 def is_ready(api):
     with contextlib.suppress(httpx.TransportError):
         return api.http.get("/readyz").is_success
@@ -79,6 +86,7 @@ def main(bundle):
     assert api.http.post(GENERATIONS, json={"prompt": "a", "n": 0}).json()["error"]["param"] == "n"
     assert api.http.post(GENERATIONS, json={"prompt": "a" * 2**21}).status_code == 413
     assert "<title>tsubu" in api.http.get("/").text
+    (linked,) = api.generate(size="1024x1024").data
 
     api.openai = api.openai.with_options(max_retries=2)  # the client's default
     seeds, served, stop = itertools.count(), {}, threading.Event()
@@ -95,6 +103,7 @@ def main(bundle):
             # The namespace holds no process but those started here.
             replicas = [p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::ServeRepl")]
             assert len(replicas) == 2
+            assert_downloads(linked)
             replicas.pop().kill()
             goal = len(served) + 12
             until(lambda: len(served) >= goal, 120)
@@ -105,6 +114,13 @@ def main(bundle):
     for seed, image in served.items():
         assert difference(image, pipe("quokka", seed=seed, num_inference_steps=16).images[0]) <= ROUNDING
     until(lambda: replicas_that_answer(api) - before, 120, pause=0.5)
+    assert_downloads(linked)
+
+    # Without the store there are pictures but no links, until Ray has replaced it.
+    (store,) = (p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::MemorySt"))
+    store.kill()
+    assert picture(api.generate().data[0]).size == (128, 128)
+    assert_downloads(until(lambda: (item := api.generate().data[0]).url and item, 120, pause=0.5))
 
     # More slow requests than the replicas and Ray's queue hold. Some are refused, and then all leave.
     slow = [api.ask(num_inference_steps=250, guidance_scale=2) for _ in range(130)]
@@ -117,6 +133,7 @@ def main(bundle):
     logs = "".join(path.read_text(errors="replace") for path in Path.home().glob("ray/session_2*/logs/**/*.log"))
     assert "Usage reporting is disabled" in logs
     assert "quokka" not in logs
+    assert linked.url.rpartition("/")[2] not in logs
     hosts = set((Path.home() / "hosts").read_text().split())
     assert hosts <= {"127.0.0.1", "::1", "localhost", "0.0.0.0", socket.gethostname()}, hosts
 

@@ -62,8 +62,8 @@ def test_openais_own_options_and_nulls_change_nothing(api):
 def test_formats(api, kind):
     item = api.generate(extra={"seed": 1}, output_format=kind).data[0]
     assert (picture(item).format, picture(item).size) == (kind.upper(), (128, 128))
-    url = api.generate(extra={"seed": 1}, output_format=kind, response_format="url").data[0].url
-    assert url == f"data:image/{kind};base64,{item.b64_json}"
+    download = api.http.get(api.generate(extra={"seed": 1}, output_format=kind, response_format="url").data[0].url)
+    assert (download.headers["Content-Type"], download.content) == (f"image/{kind}", base64.b64decode(item.b64_json))
     small = api.generate(extra={"seed": 1}, output_format=kind, output_compression=10).data[0]
     assert (len(small.b64_json) < len(item.b64_json)) == (kind != "png")
 

@@ -13,7 +13,7 @@ from fastapi_offline import FastAPIOffline
 
 from tsubu_runtime.jobs import format_sizes
 from tsubu_runtime.manifest import MANIFEST
-from tsubu_runtime.serve import errors, images
+from tsubu_runtime.serve import errors, images, links
 from tsubu_runtime.serve.errors import Refusal
 from tsubu_runtime.serve.middleware import ASSETS, CLIENT_LEFT, GENERATIONS, Guard, Record
 from tsubu_runtime.serve.schema import ErrorResponse, ImageRequest, ImageResponse, Model, ModelList
@@ -47,7 +47,18 @@ def create_app(service: Service) -> FastAPI:
     @app.post(GENERATIONS, response_model=ImageResponse, dependencies=keyed)
     async def generate_images(body: ImageRequest, request: Request) -> Response:
         """A full queue gives 429 with `Retry-After`. Closing the connection cancels the work."""
-        return await _while_connected(request, images.generate(service, body))
+        root = service.public_root or str(request.base_url).rstrip("/")
+        return await _while_connected(request, images.generate(service, body, root))
+
+    @app.head(links.FILES + "/{name}", include_in_schema=False)
+    @app.get(links.FILES + "/{name}", response_class=Response)
+    async def download_image(name: str) -> Response:
+        """Where a picture's `url` leads."""
+        content = await service.store.fetch(name)
+        if content is None:
+            message = f"there is no such picture, as a link lasts {links.LIFETIME // 60} minutes at most"
+            raise Refusal(404, "image_not_found", f"{message}; ask for it again with its seed")
+        return Response(content, media_type=f"image/{name.rpartition('.')[2]}", headers={"Cache-Control": "no-store"})
 
     @app.get("/v1/models", dependencies=keyed)
     async def list_models() -> ModelList:

@@ -24,6 +24,12 @@ def serve(
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="With no API key, answer anyone who can reach the address.")
     ] = False,
+    fit_sizes: Annotated[
+        bool, typer.Option("--fit-sizes", help="For a size that is no bucket, draw the nearest one and resize it.")
+    ] = False,
+    public_url: Annotated[
+        str | None, typer.Option(help="The address that links start with, behind a proxy. Default: the request's.")
+    ] = None,
 ) -> None:
     """Serves OpenAI's images API. With TSUBU_API_KEY set, clients must send that key."""
     for module in ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn"):
@@ -37,8 +43,17 @@ def serve(
     access_log.addHandler(lines)
     access_log.setLevel(logging.INFO)
 
+    settings = Settings(
+        engines=engines,
+        backend=backend,
+        max_queue=max_queue,
+        max_batch=max_batch,
+        allow_anonymous=allow_anonymous,
+        fit_sizes=fit_sizes,
+        public_url=public_url,
+    )
     with listen(host, port, allow_anonymous) as listener:
-        service = Service(Settings(engines, backend, max_queue, max_batch, allow_anonymous))
+        service = Service(settings)
         address, port, *_ = listener.getsockname()
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         console.errors.print(f"loading {service.bundle.folder} for {url}")

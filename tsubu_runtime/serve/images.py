@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import json
+import logging
 import time
 from typing import Any
 
@@ -11,12 +12,16 @@ from fastapi import Response
 from PIL import Image
 
 from tsubu_runtime import png
+from tsubu_runtime.batching import Unavailable
 from tsubu_runtime.errors import RequestError
-from tsubu_runtime.jobs import Job, Planner, format_sizes, parse_size
-from tsubu_runtime.pipeline import Output
+from tsubu_runtime.jobs import Job, Planner, format_sizes
+from tsubu_runtime.manifest import Size
+from tsubu_runtime.serve import links, sizes
 from tsubu_runtime.serve.errors import Refusal
 from tsubu_runtime.serve.schema import ImageRequest, ImageResponse, Picture
 from tsubu_runtime.serve.service import Service
+
+logger = logging.getLogger("tsubu")
 
 _FAMILY = ("small", "base", "demo")
 # Each comes after those that its range depends on.
@@ -24,7 +29,6 @@ _PLANNED = (
     "prompt",
     "negative_prompt",
     "n",
-    "size",
     "seed",
     "num_inference_steps",
     "guidance_scale",
@@ -34,58 +38,49 @@ _PLANNED = (
 )
 
 
-async def generate(service: Service, body: ImageRequest) -> Response:
+async def generate(service: Service, body: ImageRequest, root: str) -> Response:
+    """`root` is the server's address, for the links."""
     # Programs written for OpenAI name its models, and should work as they are. Small is no stand-in for Base, though.
     model = service.bundle.manifest.model.name
     if body.model in _FAMILY and body.model != model:
         raise Refusal(404, "model_not_found", f"this server has the model {model}, not {body.model}", "model")
-    output = await service.run(await asyncio.to_thread(_jobs, service.plan, body))
+    size = sizes.accept(body.size, service.plan.sizes, service.settings.fit_sizes)
+    bucket = sizes.nearest_bucket(size, service.plan.sizes)
+    output = await service.run(await asyncio.to_thread(_jobs, service.plan, body, bucket))
     service.metrics.queue_seconds.observe(output.timings["queue"])
-    return await asyncio.to_thread(_response, body, output, model)
+
+    start = time.perf_counter()
+    files = await asyncio.to_thread(lambda: [_encode(sizes.fit(image, size), body) for image in output.images])
+    result = ImageResponse(
+        created=int(time.time()),
+        model=model,
+        size=format_sizes([size]),
+        resized_from=None if bucket == size else format_sizes([bucket]),
+        output_format=body.output_format,
+        data=[Picture(seed=seed, truncated=cut) for seed, cut in zip(output.seeds, output.truncated, strict=True)],
+        timings=output.timings | {"image_encoding": time.perf_counter() - start},
+    )
+    if body.wants_url:
+        await _add_links(result, files, service.store, root, body)
+    return await asyncio.to_thread(_response, result, files, body)
 
 
-def _jobs(plan: Planner, body: ImageRequest) -> list[Job]:
+def _jobs(plan: Planner, body: ImageRequest, bucket: Size) -> list[Job]:
     fields = [(name, value) for name in _PLANNED if (value := getattr(body, name)) is not None]
     try:
-        return _plan(plan, dict(fields))
+        return _plan(plan, dict(fields), bucket)
     except RequestError:
         # The planner's messages name no field, so the culprit is found by adding one field at a time.
         for count, (name, _) in enumerate(fields, 1):
             try:
-                _plan(plan, dict(fields[:count]))
+                _plan(plan, dict(fields[:count]), bucket)
             except RequestError as error:
                 raise Refusal(400, "invalid_value", str(error), name) from None
         raise
 
 
-def _plan(plan: Planner, fields: dict[str, Any]) -> list[Job]:
-    size, count = fields.pop("size", "auto"), fields.pop("n", 1)
-    width, height = (None, None) if size == "auto" else parse_size(size)
-    return plan(width=width, height=height, num_images_per_prompt=count, **fields)
-
-
-def _response(body: ImageRequest, output: Output, model: str) -> Response:
-    start, framing = time.perf_counter(), output.jobs[0].framing
-    pictures = []
-    for image, seed, truncated in zip(output.images, output.seeds, output.truncated, strict=True):
-        text = base64.b64encode(_encode(image, body)).decode()
-        if body.response_format == "url" and not body.stream:
-            pictures.append(
-                Picture(url=f"data:image/{body.output_format};base64,{text}", seed=seed, truncated=truncated)
-            )
-        else:
-            pictures.append(Picture(b64_json=text, seed=seed, truncated=truncated))
-    result = ImageResponse(
-        created=int(time.time()),
-        model=model,
-        size=format_sizes([(framing.width, framing.height)]),
-        output_format=body.output_format,
-        data=pictures,
-        timings=output.timings | {"image_encoding": time.perf_counter() - start},
-    )
-    if body.stream:
-        return Response(_events(result), media_type="text/event-stream")
-    return Response(result.model_dump_json(exclude_none=True), media_type="application/json")
+def _plan(plan: Planner, fields: dict[str, Any], bucket: Size) -> list[Job]:
+    return plan(width=bucket[0], height=bucket[1], num_images_per_prompt=fields.pop("n", 1), **fields)
 
 
 def _encode(image: Image.Image, body: ImageRequest) -> bytes:
@@ -96,8 +91,32 @@ def _encode(image: Image.Image, body: ImageRequest) -> bytes:
     return stream.getvalue()
 
 
+async def _add_links(
+    result: ImageResponse, files: list[bytes], store: links.Store, root: str, body: ImageRequest
+) -> None:
+    try:
+        names = await store.keep(files, body.output_format)
+    except Unavailable as error:
+        if not body.wants_b64_json:
+            raise
+        logger.warning("a reply has only b64_json: %s", error)
+        return
+    for picture, name in zip(result.data, names, strict=True):
+        picture.url = f"{root}{links.FILES}/{name}"
+
+
+def _response(result: ImageResponse, files: list[bytes], body: ImageRequest) -> Response:
+    if body.wants_b64_json:
+        for picture, content in zip(result.data, files, strict=True):
+            picture.b64_json = base64.b64encode(content).decode()
+    if body.stream:
+        return Response(_events(result), media_type="text/event-stream")
+    return Response(result.model_dump_json(exclude_none=True), media_type="application/json")
+
+
 def _events(result: ImageResponse) -> str:
     kind = "image_generation.completed"
-    shared = result.model_dump(exclude={"created", "data"}) | {"type": kind, "created_at": result.created}
+    shared = result.model_dump(exclude={"created", "data"}, exclude_none=True)
+    shared |= {"type": kind, "created_at": result.created}
     events = (json.dumps(shared | picture.model_dump(exclude_none=True)) for picture in result.data)
     return "".join(f"event: {kind}\ndata: {event}\n\n" for event in events)

@@ -15,6 +15,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tsubu_runtime.serve.errors import Refusal, internal_error
+from tsubu_runtime.serve.links import FILES
 from tsubu_runtime.serve.metrics import Metrics
 from tsubu_runtime.serve.service import KEY_VARIABLE
 
@@ -23,7 +24,8 @@ ASSETS = "/docs/assets"
 MAX_BODY = 2**20  # twice the two longest prompts, with every character escaped
 CLIENT_LEFT = 499  # nginx's status for it
 
-_OPEN = re.compile(rf"/|/healthz|/readyz|/docs|/openapi\.json|{ASSETS}/[\w.-]+")
+# Clients download a picture without their key, so its name is the secret.
+_OPEN = re.compile(rf"/|/healthz|/readyz|/docs|/openapi\.json|({ASSETS}|{FILES})/[\w.-]+")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self' 'unsafe-inline' data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",

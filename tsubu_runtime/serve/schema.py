@@ -20,8 +20,10 @@ class ImageRequest(BaseModel):
     prompt: str
     model: str | None = Field(None, description="Any name but that of another tsubuDiT model gets the loaded one.")
     n: int = Field(1, ge=1, le=MAX_IMAGES)
-    size: str = Field("auto", description="WIDTHxHEIGHT, one of the sizes in /v1/models. `auto` is the first.")
-    response_format: Literal["b64_json", "url"] = Field("b64_json", description="`url` gives a data: URL.")
+    size: str = Field(
+        "auto", description="WIDTHxHEIGHT. Without `--fit-sizes`, one of the sizes in /v1/models. `auto` is the first."
+    )
+    response_format: Literal["b64_json", "url"] | None = Field(None, description="Default: both.")
     output_format: Format = "png"
     output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP.")
     stream: bool = Field(False, description="Gives one `image_generation.completed` event for each picture.")
@@ -45,6 +47,15 @@ class ImageRequest(BaseModel):
     extra_headers: _ClientOption = None
     extra_query: _ClientOption = None
 
+    # Clients that name no format read the one that their OpenAI model gives, and those differ. Events have no `url`.
+    @property
+    def wants_url(self) -> bool:
+        return self.response_format != "b64_json" and not self.stream
+
+    @property
+    def wants_b64_json(self) -> bool:
+        return self.response_format != "url" or self.stream
+
     @field_validator("seed")
     @classmethod
     def _minus_one_draws(cls, seed: int | None) -> int | None:
@@ -62,7 +73,7 @@ class ImageRequest(BaseModel):
 
 class Picture(BaseModel):
     b64_json: str | None = None
-    url: str | None = None
+    url: str | None = Field(default=None, description="Needs no API key, and works for a few minutes.")
     seed: int = Field(description="Makes this picture again.")
     truncated: bool = Field(description="Whether the prompt or the negative prompt was too long to be read in full.")
 
@@ -71,6 +82,7 @@ class ImageResponse(BaseModel):
     created: int
     model: str
     size: str
+    resized_from: str | None = Field(None, description="The size that was drawn, if `--fit-sizes` then changed it.")
     output_format: Format
     background: Literal["opaque"] = "opaque"
     data: list[Picture]

@@ -39,7 +39,7 @@ class Server(uvicorn.Server):
             create_app(service),
             log_level="warning",
             access_log=False,  # it would log query strings
-            proxy_headers=False,
+            proxy_headers=True,  # for https in links, when a proxy on this machine sends X-Forwarded-Proto
             server_header=False,
             http="h11",  # the same whatever else is installed
             loop="asyncio",

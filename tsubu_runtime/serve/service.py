@@ -9,6 +9,7 @@ from tsubu_runtime.batching import MAX_QUEUE, Batcher, Unavailable
 from tsubu_runtime.bundle import Bundle, find_bundle
 from tsubu_runtime.jobs import Job, Planner
 from tsubu_runtime.pipeline import Output, Pipeline
+from tsubu_runtime.serve import links
 from tsubu_runtime.serve.metrics import Metrics
 
 KEY_VARIABLE = "TSUBU_API_KEY"
@@ -21,6 +22,8 @@ class Settings:
     max_queue: int = MAX_QUEUE
     max_batch: int | None = None
     allow_anonymous: bool = False
+    fit_sizes: bool = False
+    public_url: str | None = None
 
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 
@@ -33,8 +36,11 @@ def api_key() -> str:
 class Service:
     """Requests can be checked as soon as it exists, and run between `start` and `drain`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, store: links.Store | None = None) -> None:
+        """Replicas behind one address need a `store` in common."""
         self.settings = settings
+        self.store = store or links.MemoryStore()
+        self.public_root = None if settings.public_url is None else links.public_root(settings.public_url)
         self.bundle = Bundle(settings.engines or find_bundle())
         self.plan = Planner(self.bundle)
         self.metrics = Metrics(lambda: self._batcher.pending if self._batcher else 0)

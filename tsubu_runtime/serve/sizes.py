@@ -1,0 +1,50 @@
+"""From the size that a client asks for to a bucket, and back."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tsubu_runtime import png
+from tsubu_runtime.errors import RequestError
+from tsubu_runtime.jobs import format_sizes, parse_size
+from tsubu_runtime.manifest import Size
+from tsubu_runtime.serve.errors import Refusal
+
+MAX_SIDE = 2048  # admits each of OpenAI's standard sizes
+
+
+def accept(text: str, buckets: Sequence[Size], fit_sizes: bool) -> Size:
+    """The size of the pictures in the reply."""
+    try:
+        size = buckets[0] if text == "auto" else parse_size(text)
+    except RequestError as error:
+        raise Refusal(400, "invalid_value", str(error), "size") from None
+    can_fit = all(1 <= side <= MAX_SIDE for side in size)
+    if size in buckets or (fit_sizes and can_fit):
+        return size
+    if fit_sizes:
+        remedy = f", or keep each side from 1 to {MAX_SIDE}"
+    else:
+        remedy = ", or start the server with --fit-sizes to have the nearest one resized" if can_fit else ""
+    message = f"this bundle has no {format_sizes([size])} bucket; choose from {format_sizes(buckets)}{remedy}"
+    raise Refusal(400, "invalid_value", message, "size")
+
+
+def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
+    """The nearest in shape, so that little is cropped. Among equals, the nearest in scale."""
+
+    def distance(bucket: Size) -> tuple[Fraction, Fraction]:
+        across, down = Fraction(size[0], bucket[0]), Fraction(size[1], bucket[1])
+        return max(across / down, down / across), max(across * down, 1 / (across * down))
+
+    return min(buckets, key=distance)
+
+
+def fit(image: Image.Image, size: Size) -> Image.Image:
+    """Resized to cover `size`, and cropped in the middle. It keeps the parameters that make it again."""
+    if image.size == size:
+        return image
+    fitted = ImageOps.fit(image, size, Image.Resampling.LANCZOS)
+    return png.to_image(np.asarray(fitted, np.float32) / 255, image.info["parameters"])
