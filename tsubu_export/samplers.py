@@ -40,7 +40,7 @@ def schedule(sampler: str, steps: int) -> np.ndarray:
     cos, sin = np.cos(math.pi * time / 2), np.sin(math.pi * time / 2)
     rows = np.stack([time, cos, sin - cos, np.sin(math.pi * time), np.ones_like(time), advance * dt, recall * dt], 1)
     if sampler != "euler":
-        # The velocity at time 1 is the state itself, so the last step's trapezoid correction is free.
-        rows[-1, 4:] *= 1 + dt / 2
-        rows[-1, 5] -= dt / 2
+        # The velocity at time 1 is the guess that this row makes, so the trapezoid rule costs no evaluation:
+        # state + dt / 2 * (velocity + guess).
+        rows[-1, 4:] = np.array([1, dt / 2, 0]) + dt / 2 * rows[-1, 4:]
     return rows.astype(np.float32)

@@ -1,4 +1,4 @@
-"""The card's Boundary Rectified Flow sampler, with nothing dropped or rearranged."""
+"""The card's Boundary Rectified Flow sampler, with nothing dropped or rearranged, and the two others."""
 
 import math
 from collections.abc import Callable
@@ -31,3 +31,23 @@ def heun(residual: Residual, noise: Tensor, mean: Tensor, steps: int) -> Tensor:
         end_slope = guess if index == steps - 1 else velocity(guess, end, residual(guess, end), mean)
         x = x + (end - start) * (slope + end_slope) / 2
     return x
+
+
+def euler(residual: Residual, noise: Tensor, mean: Tensor, steps: int) -> Tensor:
+    x = noise
+    for time in torch.linspace(0, 1, steps + 1, device=noise.device)[:-1]:
+        x = x + velocity(x, time, residual(x, time), mean) / steps
+    return x
+
+
+def multistep(residual: Residual, noise: Tensor, mean: Tensor, steps: int) -> Tensor:
+    """Two-step Adams-Bashforth, which ends as Heun does."""
+    x, earlier = noise, None
+    for index, time in enumerate(torch.linspace(0, 1, steps + 1, device=noise.device)[:-1]):
+        slope = velocity(x, time, residual(x, time), mean)
+        guess = x + (slope if earlier is None else 1.5 * slope - 0.5 * earlier) / steps
+        x, earlier = (x + (slope + guess) / (2 * steps) if index == steps - 1 else guess), slope
+    return x
+
+
+SAMPLERS = {"heun": heun, "euler": euler, "multistep": multistep}
