@@ -38,20 +38,19 @@ def stage_files(folder, stage, backend="cpu"):
 
 
 def poison(folder, stage, backend):
-    """Puts one NaN into a weight matrix, and mends the manifest as a faulty build would have written it."""
+    """Puts one NaN into a weight matrix, under a checksum that holds."""
     graph, weights = stage_files(folder, stage, backend)
     matrices = [t for t in onnx.load(graph, load_external_data=False).graph.initializer if t.external_data]
     matrices = [t for t in matrices if len(t.dims) > 1 and (t.data_type == t.BFLOAT16 or t.dims[-1] == 3)]
     with weights.open("rb+") as stream:
         stream.seek(onnx.external_data_helper.ExternalDataInfo(matrices[len(matrices) // 2]).offset)
         stream.write(b"\xc0\x7f" * 2)
+    renew_checksum(folder, weights)
 
-    def mend(manifest):
-        manifest["files"][weights.relative_to(folder).as_posix()] = describe_file(weights).model_dump()
-        for target in manifest["targets"]:
-            target["verified_on"] = []
 
-    edit_manifest(folder, mend)
+def renew_checksum(folder, path):
+    entry = {path.relative_to(folder).as_posix(): describe_file(path).model_dump()}
+    edit_manifest(folder, lambda manifest: manifest["files"].update(entry))
 
 
 def relative(found, wanted):

@@ -1,6 +1,7 @@
 """The ONNX graphs against Transformers, Diffusers and the reference DiT."""
 
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -114,7 +115,8 @@ def test_size_features_in_a_graph_survive_huge_angles(tmp_path):
 @pytest.mark.parametrize("name", [*STAGES, "dit"])
 @pytest.mark.parametrize(
     "dialect",
-    [Dialect(), Dialect("fp16"), Dialect("bf16"), Dialect("fp16", fused=True), Dialect("bf16", processor=True)],
+    [Dialect(precision, fused) for precision in ("fp32", "fp16", "bf16") for fused in (False, True)]
+    + [Dialect(precision, processor=True) for precision in ("fp32", "bf16")],
     ids=lambda dialect: dialect.name,
 )
 def test_graphs_are_standard_and_have_the_precision_asked(models, name, dialect, tmp_path):
@@ -131,6 +133,6 @@ def test_graphs_are_standard_and_have_the_precision_asked(models, name, dialect,
     weights = {tensor.name for tensor in graph.initializer}
     products = [node for node in graph.node if node.op_type in ("MatMul", "ConvTranspose")]
     assert {types[n.input[1]] for n in products if dialect.precision == "fp32" or n.input[1] in weights} == {asked}
-    delicate = ("Sin", "Cos", "Exp", "CumSum", "ReduceMean", "ReduceL2", "Sqrt", "InstanceNormalization")
-    assert {types[node.input[0]] for node in graph.node if node.op_type in delicate} <= {kinds.FLOAT}
+    delicate = "Sin|Cos|Exp|Log|CumSum|Pow|Sqrt|Reciprocal|Reduce.*|.*Normalization|RotaryEmbedding"
+    assert {types[node.input[0]] for node in graph.node if re.fullmatch(delicate, node.op_type)} == {kinds.FLOAT}
     assert {types[port.name] for port in (*graph.input, *graph.output)} <= {kinds.FLOAT, kinds.INT32, kinds.BOOL}

@@ -1,6 +1,7 @@
 """Noise, size features, sampler tables and row layout, each against an independent statement of it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,6 +47,17 @@ def test_size_scalars_follow_the_card():
     assert list(Framing(512, 512, 60_000, 1).scalars()[:2]) == [3, -3]
 
 
+@given(st.integers(1, 9000), st.integers(8, 30), st.integers(8, 30))
+def test_size_scalars_at_each_rounding(original, columns, rows):
+    framing = Framing(32 * columns, 32 * rows, original, 777)
+    plain = torch.from_numpy(framing.scalars())
+    for name in ("float16", "bfloat16"):
+        assert replace(framing, rounding=name).scalars().tolist() == plain.to(getattr(torch, name)).tolist()
+    logarithm = (torch.tensor(float(columns)) / rows).double().log().float()
+    aspect = logarithm / torch.tensor(math.log(4))
+    assert replace(framing, rounding="float32").scalars().tolist() == [*plain[:6].tolist(), aspect.item()]
+
+
 @given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([(512, 512), (672, 352), (416, 608)]))
 def test_size_features_equal_pytorchs(width, height, size):
     framing, layer = Framing(*size, width, height), dit.MicroConditioner(1)
@@ -67,10 +79,19 @@ def integrate(name, steps, state, mean):
     return state
 
 
-@given(st.integers(2, 60))
-def test_heun_table_is_the_cards_sampler_less_one_evaluation(steps):
+@given(st.sampled_from(list(samplers.LABELS)), st.integers(2, 60))
+def test_each_table_is_its_sampler_as_a_plain_loop(name, steps):
     start, mean = torch.linspace(-2, 2, 9), torch.tensor(0.3)
-    assert relative(integrate("heun", steps, start, mean), sampler.heun(residual, start, mean, steps)) < 1e-5
+    assert relative(integrate(name, steps, start, mean), sampler.SAMPLERS[name](residual, start, mean, steps)) < 1e-5
+
+
+def test_multistep_ends_with_a_trapezoid():
+    # x + (v + guess) / 12, where guess = x + (1.5 v - 0.5 previous) / 6.
+    assert samplers.schedule("multistep", 6)[-1, 4:] == pytest.approx([13 / 12, 1 / 12 + 1 / 48, -1 / 144])
+
+
+@given(st.integers(2, 60))
+def test_heun_saves_the_first_and_the_last_evaluation(steps):
     rows = samplers.schedule("heun", steps)
     assert len(rows) - 1 == 2 * steps - 2 and list(rows[0, :5]) == [0, 1, -1, 0, 1]
 

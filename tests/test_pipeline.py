@@ -3,6 +3,7 @@
 import gc
 import io
 import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -110,8 +111,17 @@ def test_memory_is_flat_over_prompts_and_buckets(pipe):
 
     run(range(100))
     before = resident()
-    run(range(100, 600))
+    run(range(100, 550))
     assert resident() < 1.05 * before
+    # The toy's encodings are too small to show in the process's size, so count what Python and NumPy keep.
+    tracemalloc.start()
+    try:
+        run(range(550, 600))
+        gc.collect()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 50 * 2000, "an encoding has about 12,000 bytes"
 
 
 def test_memory_is_flat_over_opening_and_closing(pipe, tiny_bundle):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -14,8 +15,7 @@ from tests.helpers import command, poison
 from tsubu_export import graphs, origin
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.errors import ReleaseError, VerificationError
-from tsubu_export.graphs import denoiser
-from tsubu_export.reference import recipe
+from tsubu_export.reference import layers, recipe
 from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.compare import compare
 from tsubu_runtime.backends import backend_class
@@ -69,10 +69,20 @@ def best_precision():
     return backend_class("openvino").detect().precisions[0]
 
 
-def test_swapped_rope_axes_are_caught(tiny_release, tmp_path, monkeypatch):
-    real = denoiser.rope_angles
-    monkeypatch.setattr(denoiser, "rope_angles", lambda *sizes: real(*sizes).roll(sizes[-1] // 4, -1))
-    with pytest.raises(VerificationError, match="the step stage is wrong"):
+@pytest.mark.parametrize(
+    ("function", "fault", "stage"),
+    [
+        ("rope_angles", lambda angles: angles.roll(angles.shape[-1] // 2, -1), "step"),
+        ("rope_frequencies", torch.sqrt, "step"),
+        ("time_frequencies", torch.sqrt, "conditioner"),
+    ],
+)
+def test_the_graphs_dont_share_a_fault_of_the_reference(tiny_release, tmp_path, monkeypatch, function, fault, stage):
+    real = getattr(layers, function)
+    for module in [module for name, module in sys.modules.items() if name.startswith("tsubu_")]:
+        if getattr(module, function, None) is real:  # as if its source had changed
+            monkeypatch.setattr(module, function, lambda *arguments: fault(real(*arguments)))
+    with pytest.raises(VerificationError, match=f"the {stage} stage is wrong"):
         build(BuildOptions(tiny_release, tmp_path, "openvino", best_precision(), max_batch=1))
 
 

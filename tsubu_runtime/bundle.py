@@ -16,6 +16,7 @@ from tsubu_runtime.manifest import FORMAT, KIND, MANIFEST, File, Manifest, Stage
 from tsubu_runtime.text import Tokenizer
 
 _STORAGE = {"float32": "<f4", "bfloat16": "<u2", "int32": "<i4"}
+_BLANK_SEAL = "0" * 32
 _MEND = "copy the bundle again, or rebuild it with `tsubu-export build`"
 
 
@@ -46,10 +47,23 @@ def find_bundle() -> Path:
     )
 
 
+def sealed(manifest: Manifest) -> bytes:
+    """The manifest's file. Its seal is the checksum of those bytes with zeros in the seal's place."""
+    text = json.dumps({"seal": _BLANK_SEAL} | manifest.model_dump(mode="json"), indent=1).encode()
+    return text.replace(_BLANK_SEAL.encode(), xxhash.xxh3_128_hexdigest(text).encode(), 1)
+
+
+def _was_edited(text: bytes, seal: object) -> bool:
+    if seal is None:
+        return False
+    return xxhash.xxh3_128_hexdigest(text.replace(str(seal).encode(errors="replace"), _BLANK_SEAL.encode(), 1)) != seal
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        data = json.loads(path.read_bytes())
+        text = path.read_bytes()
+        data = json.loads(text)
     except (FileNotFoundError, NotADirectoryError):
         raise BundleError(
             f"{folder} is not a bundle: it has no {MANIFEST}. Make one with `tsubu-export build`, or name its folder"
@@ -70,6 +84,9 @@ def read_manifest(folder: Path) -> Manifest:
         first = error.errors()[0]
         problem = "a path must stay inside the bundle" if first["type"] == "string_pattern_mismatch" else first["msg"]
         raise BundleError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {problem}; {_MEND}") from None
+    if _was_edited(text, data.get("seal")):  # what the build verified is not what is here now
+        targets = tuple(target.model_copy(update={"verified_on": ()}) for target in manifest.targets)
+        return manifest.model_copy(update={"targets": targets})
     return manifest
 
 

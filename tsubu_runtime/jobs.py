@@ -65,7 +65,7 @@ class Planner:
     def __init__(self, bundle: Bundle) -> None:
         manifest = bundle.manifest
         self._limits, self._samplers, self._tokenizer = manifest.limits, list(manifest.samplers), bundle.tokenizer
-        self._channels = manifest.boundary_mean.shape[0]
+        self._channels, self._rounding = manifest.boundary_mean.shape[0], manifest.size_rounding
         self.sizes = [(bucket.width, bucket.height) for bucket in manifest.buckets]
 
     def __call__(
@@ -131,7 +131,7 @@ class Planner:
             raise RequestError(f"this bundle has no {width}x{height} bucket; choose from {format_sizes(self.sizes)}")
         tall, wide = (height, width) if original is None else _pair("original_size", original, 1, side)
         top, left = _pair("crops_coords_top_left", corner, 0, side)
-        framing = Framing(width, height, wide, tall, left, top)
+        framing = Framing(width, height, wide, tall, left, top, self._rounding)
         across, down = framing.slack
         if left > across or top > down:
             raise RequestError(

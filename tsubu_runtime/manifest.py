@@ -13,6 +13,7 @@ PATCH = 32  # pixels on each side of one DiT token
 Stage = Literal["encoder", "conditioner", "step", "decoder"]
 BackendName = Literal["tensorrt", "cuda", "openvino", "cpu"]
 Precision = Literal["fp32", "fp16", "bf16"]
+SizeRounding = Literal["float64", "float32", "float16", "bfloat16"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
 
@@ -97,6 +98,23 @@ class Probe(Record):
     """The largest relative L2 distance allowed for each output."""
 
 
+class Call(Record):
+    """One picture's way from its text to the sampler's final state, in FP32 PyTorch."""
+
+    prompt: str
+    negative_prompt: str
+    size: Size
+    original_size: Size
+    crop_left: NonNegativeInt
+    steps: PositiveInt
+    sampler: str
+    guidance: float
+    seed: NonNegativeInt
+    patches: Table
+    """The final state, [H/32 * W/32, 128]."""
+    limits: dict[Precision, float]
+
+
 class Model(Record):
     name: str
     snapshot: int
@@ -104,6 +122,10 @@ class Model(Record):
     digests: dict[str, str]
     source: dict[str, Any]
     """Where the build found the release. Only `verify` and `bench` go back there."""
+    proof: dict[str, Any] | None = None
+    """The evidence that the weights were read rightly, or why there is none."""
+    reading: BundlePath | None = None
+    """The file that says how they were read."""
 
 
 class Manifest(Record):
@@ -119,9 +141,11 @@ class Manifest(Record):
     buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)]
     """The first is the default."""
     samplers: dict[str, Sampler]
+    size_rounding: SizeRounding = "float64"
     targets: Annotated[tuple[Target, ...], Field(min_length=1)]
     """Fastest first."""
     probes: Annotated[tuple[Probe, ...], Field(min_length=1)]
+    calls: tuple[Call, ...] = ()
     files: dict[BundlePath, File]
 
     @model_validator(mode="after")

@@ -2,14 +2,20 @@
 
 import contextlib
 import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import platformdirs
 
 from tsubu_runtime.backends import Backend
 from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.errors import BackendError
-from tsubu_runtime.manifest import Target
+from tsubu_runtime.errors import BackendError, BundleError, NumericalError, RequestError
+from tsubu_runtime.jobs import Job, Planner
+from tsubu_runtime.manifest import MANIFEST, Call, Target
+from tsubu_runtime.rows import Rows
+from tsubu_runtime.stages import Stages
 
 
 def distance(result: np.ndarray, reference: np.ndarray) -> float:
@@ -21,8 +27,62 @@ def distance(result: np.ndarray, reference: np.ndarray) -> float:
     return float((error / np.maximum(np.linalg.norm(wanted, axis=1), 1e-30)).max())
 
 
+class Comparison(NamedTuple):
+    stage: str
+    label: str
+    output: str
+    distance: float
+    limit: float
+
+
+def run_probes(bundle: Bundle, backend: Backend) -> Iterator[Comparison]:
+    for probe in bundle.manifest.probes:
+        results = backend.run(probe.stage, bundle.tables(probe.inputs))
+        for name, limit in probe.limits[backend.precision].items():
+            found = distance(results[name], bundle.table(probe.outputs[name]))
+            yield Comparison(probe.stage, probe.label, name, found, limit)
+
+
+def run_calls(bundle: Bundle, backend: Backend) -> Iterator[Comparison]:
+    """Through the bundle's own tokenizer, tables and loop. Calls that can share a batch do."""
+    plan, stages = Planner(bundle), Stages(bundle, backend)
+    try:
+        planned = [(_job(plan, call), call) for call in bundle.manifest.calls]
+    except RequestError as error:
+        raise BundleError(
+            f"{bundle.folder / MANIFEST} is damaged: it refuses its own check ({error}); copy the bundle again"
+        ) from None
+    for _, alike in itertools.groupby(planned, lambda pair: pair[0].batch_key):
+        while batch := list(itertools.islice(alike, bundle.manifest.limits.max_batch)):
+            jobs, calls = zip(*batch, strict=True)
+            rows = Rows.of(jobs)
+            try:
+                states = stages.sample(jobs, stages.condition(jobs[0], rows, stages.encode(rows.texts, {})), None)
+            except NumericalError:
+                states = np.full((len(jobs), 1), np.nan)
+            for call, state in zip(calls, states, strict=True):
+                label = "{}x{}, ".format(*call.size) + f"batch {len(jobs)}, {call.steps} {call.sampler} steps"
+                found = distance(state.reshape(1, -1), bundle.table(call.patches).reshape(1, -1))
+                yield Comparison("pipeline", label, "latent", found, call.limits.get(backend.precision, 0.0))
+
+
+def _job(plan: Planner, call: Call) -> Job:
+    return plan(
+        call.prompt,
+        call.negative_prompt,
+        width=call.size[0],
+        height=call.size[1],
+        num_inference_steps=call.steps,
+        guidance_scale=call.guidance,
+        seed=call.seed,
+        sampler=call.sampler,
+        original_size=(call.original_size[1], call.original_size[0]),
+        crops_coords_top_left=(0, call.crop_left),
+    )[0]
+
+
 def check_once(bundle: Bundle, target: Target, backend: Backend) -> None:
-    """Runs the probes, unless the build or an earlier load has passed them in the same setting."""
+    """Runs the probes and the calls, unless the build or an earlier load has passed them in the same setting."""
     if backend.fingerprint in target.verified_on:
         return
     setting = backend.fingerprint + bundle.manifest.model_dump_json()
@@ -30,15 +90,13 @@ def check_once(bundle: Bundle, target: Target, backend: Backend) -> None:
     with contextlib.suppress(OSError):
         if receipt.exists():
             return
-    for probe in bundle.manifest.probes:
-        results = backend.run(probe.stage, bundle.tables(probe.inputs))
-        for name, limit in probe.limits[backend.precision].items():
-            if (found := distance(results[name], bundle.table(probe.outputs[name]))) > limit:
-                raise BackendError(
-                    f"the {probe.stage} stage is wrong on {backend.fingerprint}: its {name} ({probe.label}) is "
-                    f"{found:.1e} from PyTorch's, past the limit of {limit:.1e}. Run `tsubu-export build` on this "
-                    "machine, or choose another back end"
-                )
+    for stage, label, output, found, limit in itertools.chain(run_probes(bundle, backend), run_calls(bundle, backend)):
+        if found > limit:
+            raise BackendError(
+                f"the {stage} stage is wrong on {backend.fingerprint}: its {output} ({label}) is "
+                f"{found:.1e} from PyTorch's, past the limit of {limit:.1e}. Run `tsubu-export build` on this "
+                "machine, or choose another back end"
+            )
     with contextlib.suppress(OSError):  # with no writable cache, the next load checks again
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()

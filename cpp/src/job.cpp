@@ -48,11 +48,12 @@ size_t find_bucket(tsubu_size size, const Manifest& manifest) {
     fail(TSUBU_ERROR_REQUEST, "this bundle has no ", format(size), " bucket; choose from ", sizes);
 }
 
-Framing frame(const tsubu_request& request, tsubu_size size, int64_t max_side) {
+Framing frame(const tsubu_request& request, tsubu_size size, const Manifest& manifest) {
+    const int64_t max_side = manifest.limits.max_original_side;
     const tsubu_size original = same(request.original_size, {0, 0}) ? size : request.original_size;
     for (const int32_t side : {original.width, original.height}) whole_number("original_size", side, 1, max_side);
     const Framing framing{size, original, whole_number("crop_left", request.crop_left, 0, max_side),
-                          whole_number("crop_top", request.crop_top, 0, max_side)};
+                          whole_number("crop_top", request.crop_top, 0, max_side), manifest.size_rounding};
     if (const auto [across, down] = framing.slack(); framing.left > across || framing.top > down) {
         fail(TSUBU_ERROR_REQUEST, "a crop at top ", framing.top, ", left ", framing.left,
              " leaves the original: resized to cover ", format(size), ", it allows top ", down, ", left ", across,
@@ -92,7 +93,7 @@ Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer
     job.seed =
         request.seed ? whole_number("seed", *request.seed, 0, UINT64_MAX - job.count + 1) : std::random_device()();
     job.bucket = find_bucket(request.size, manifest);
-    job.framing = frame(request, manifest.buckets[job.bucket].size, limits.max_original_side);
+    job.framing = frame(request, manifest.buckets[job.bucket].size, manifest);
     job.latents = check_latents(request, job.framing.size, manifest.boundary_mean.shape[0]);
     job.prompt = tokenizer(request.prompt);
     job.negative_prompt = tokenizer(request.negative_prompt ? request.negative_prompt : "");

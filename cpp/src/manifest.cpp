@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <fstream>
 
+#include "bundle.hpp"
 #include "json.hpp"
 #include "unicode.hpp"
 
@@ -15,6 +17,7 @@ constexpr int64_t known_format = 1;
 constexpr std::array dtype_names{"float32", "bfloat16", "int32"};
 constexpr std::array precision_names{"fp32", "fp16", "bf16"};
 constexpr std::array backend_names{"tensorrt", "cuda", "openvino", "cpu"};
+constexpr std::array rounding_names{"float64", "float32", "float16", "bfloat16"};
 
 size_t choice(const Json& json, std::span<const char* const> names) {
     const auto found = std::ranges::find(names, json.text());
@@ -49,6 +52,12 @@ public:
         }
         for (const Json& entry : root["targets"].items()) found.targets.push_back(target(entry));
         for (const Json& entry : root["probes"].items()) found.probes.push_back(probe(entry));
+        if (root.spelling("calls") != "null") {
+            for (const Json& entry : root["calls"].items(true)) found.calls.push_back(call(entry));
+        }
+        if (root.spelling("size_rounding") != "null") {
+            found.size_rounding = SizeRounding(choice(root["size_rounding"], rounding_names));
+        }
         return found;
     }
 
@@ -130,8 +139,41 @@ private:
         return found;
     }
 
+    static tsubu_size size(const Json& json) {
+        const auto sides = json.items();
+        if (sides.size() != 2) json.damaged("it must be a width and a height");
+        return {int32_t(sides[0].integer(1)), int32_t(sides[1].integer(1))};
+    }
+
+    StoredCall call(const Json& json) const {
+        StoredCall found{.prompt = json["prompt"].text(),
+                         .negative_prompt = json["negative_prompt"].text(),
+                         .sampler = json["sampler"].text(),
+                         .size = size(json["size"]),
+                         .original_size = size(json["original_size"]),
+                         .crop_left = int32_t(json["crop_left"].integer(0)),
+                         .steps = int32_t(json["steps"].integer(1)),
+                         .guidance = json["guidance"].number(),
+                         .seed = uint64_t(json["seed"].integer(0, INT64_MAX)),
+                         .patches = table(json["patches"], Dtype::float32, {-1, -1}),
+                         .limits = {}};
+        for (const char* precision : precision_names) found.limits[precision] = json["limits"][precision].number();
+        return found;
+    }
+
     std::map<std::string, File> files_;
 };
+
+// The seal is the checksum of the file with zeros in the seal's place.
+bool was_edited(const std::filesystem::path& file, const Json& root) {
+    if (root.spelling("seal") == "null") return false;
+    std::ifstream stream(file, std::ios::binary);
+    std::string text(std::istreambuf_iterator<char>(stream), {});
+    const size_t at = text.find(root.spelling("seal"));
+    if (at == text.npos) return true;
+    text.replace(at + 1, 32, 32, '0');
+    return root.spelling("seal") != concat('"', checksum(text), '"');
+}
 
 }  // namespace
 
@@ -153,7 +195,11 @@ Manifest read_manifest(const std::filesystem::path& folder) {
         fail(TSUBU_ERROR_NEWER_FORMAT, folder.string(), " has bundle format ", format, ", newer than this tsubu's ",
              known_format, "; upgrade tsubu");
     }
-    return Reader(root).manifest(root);
+    Manifest manifest = Reader(root).manifest(root);
+    if (was_edited(file, root)) {  // what the build verified is not what is here now
+        for (Target& target : manifest.targets) target.verified_on.clear();
+    }
+    return manifest;
 }
 
 }  // namespace tsubu::core

@@ -6,6 +6,7 @@
 #include <array>
 #include <filesystem>
 
+#include "framing.hpp"
 #include "tensor.hpp"
 
 namespace tsubu::core {
@@ -61,6 +62,17 @@ struct Probe {
     std::map<std::string, std::map<std::string, double>> limits;  // by precision, then by output
 };
 
+// One picture's way from its text to the sampler's final state, in FP32 PyTorch.
+struct StoredCall {
+    std::string prompt, negative_prompt, sampler;
+    tsubu_size size, original_size;
+    int32_t crop_left, steps;
+    double guidance;
+    uint64_t seed;
+    Table patches;
+    std::map<std::string, double> limits;  // by precision
+};
+
 struct Manifest {
     std::string model_name, model_hash, tokenizer;
     Limits limits;
@@ -69,7 +81,9 @@ struct Manifest {
     std::vector<Bucket> buckets;
     std::vector<Sampler> samplers;
     std::vector<Target> targets;
+    SizeRounding size_rounding = SizeRounding::float64;
     std::vector<Probe> probes;
+    std::vector<StoredCall> calls;
     std::map<std::string, File> files;
 };
 

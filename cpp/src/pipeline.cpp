@@ -7,17 +7,18 @@ using namespace tsubu::core;
 tsubu_pipeline::tsubu_pipeline(Bundle& bundle, const tsubu_options& options)
     : manifest(bundle.manifest),
       tokenizer(bundle),
-      stages_(bundle, options),
-      fingerprint_(stages_.backend->fingerprint()) {
+      backend_(choose_backend(bundle, tokenizer, options, skipped_)),
+      stages_(bundle, *backend_),
+      fingerprint_(backend_->fingerprint()) {
     for (const Bucket& bucket : manifest.buckets) sizes_.push_back(bucket.size);
     for (const Sampler& sampler : manifest.samplers) samplers_.push_back(sampler.name.c_str());
     info = {.struct_size = sizeof info,
             .model = manifest.model_name.c_str(),
-            .backend = stages_.backend->name.c_str(),
-            .precision = stages_.backend->precision.c_str(),
-            .device = stages_.backend->device.c_str(),
+            .backend = backend_->name.c_str(),
+            .precision = backend_->precision.c_str(),
+            .device = backend_->device.c_str(),
             .fingerprint = fingerprint_.c_str(),
-            .skipped = stages_.skipped.c_str(),
+            .skipped = skipped_.c_str(),
             .sizes = sizes_.data(),
             .size_count = sizes_.size(),
             .samplers = samplers_.data(),
@@ -56,10 +57,10 @@ std::unique_ptr<tsubu_result> tsubu_pipeline::generate(const tsubu_request& requ
         holder_ = std::this_thread::get_id();
 
         if (!text) text = stages_.encode(job);
-        for (Pixels& pixels : stages_.run(job, *text, first, std::min(batch, job.count - first), after_step)) {
-            const auto index = int32_t(result->pictures.size());
+        const Tensor states = stages_.sample(job, *text, first, std::min(batch, job.count - first), after_step);
+        for (int32_t index = first; index < first + states.shape[0]; ++index) {
             auto& picture = result->pictures.emplace_back();
-            picture.pixels = std::move(pixels);
+            picture.pixels = stages_.decode(states[index - first], job.framing.size);
             picture.parameters = parameters(job, index, manifest);
             picture.image = {sizeof picture.image, job.framing.size, picture.pixels.data(),
                              job.seed + index,     dropped,          picture.parameters.c_str()};

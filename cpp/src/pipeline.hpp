@@ -29,6 +29,8 @@ struct tsubu_pipeline {
     tsubu_info info;
 
 private:
+    std::string skipped_;
+    std::unique_ptr<tsubu::core::Backend> backend_;
     tsubu::core::Stages stages_;
     std::mutex turn_;
     std::atomic<std::thread::id> holder_;

@@ -26,7 +26,7 @@ Tensor pad(const std::vector<std::vector<float>>& sequences, int64_t width = 1, 
 
 }  // namespace
 
-Stages::Stages(Bundle& bundle, const tsubu_options& options) {
+Stages::Stages(Bundle& bundle, Backend& backend) : backend_(backend) {
     const Manifest& manifest = bundle.manifest;
     embeddings_ = bundle.table(manifest.embeddings);
     empty_hidden_ = bundle.table(manifest.empty_hidden);
@@ -44,7 +44,6 @@ Stages::Stages(Bundle& bundle, const tsubu_options& options) {
             }
         }
     }
-    backend = choose_backend(bundle, options, skipped);
 }
 
 Stages::Text Stages::encode(const Job& job) {
@@ -69,15 +68,15 @@ Stages::Text Stages::encode(const Job& job) {
     }
     const Tensor embeddings = pad(text.hidden, embeddings_.shape[1]);
     const Tensor hidden =
-        checked(encoder, backend->run(encoder, {{"embeddings", embeddings}})["hidden"], embeddings.shape);
+        checked(encoder, backend_.run(encoder, {{"embeddings", embeddings}})["hidden"], embeddings.shape);
     for (size_t row = 0; row < rows.size(); ++row) {
         std::copy_n(hidden[row].values().begin(), text.hidden[row].size(), text.hidden[row].begin());
     }
     return text;
 }
 
-std::vector<Pixels> Stages::run(const Job& job, const Text& text, int32_t first, int32_t count,
-                                const std::function<void()>& after_step) {
+Tensor Stages::sample(const Job& job, const Text& text, int32_t first, int32_t count,
+                      const std::function<void()>& after_step) {
     // A row is a time, then the step's six coefficients. At time 0 the network has no weight in the velocity,
     // so the first row needs no evaluation.
     const auto& [rows, starts] = samplers_[job.sampler];
@@ -101,11 +100,7 @@ std::vector<Pixels> Stages::run(const Job& job, const Text& text, int32_t first,
             for (; reported < (index + 1) * job.steps / evaluations; ++reported) after_step();
         };
     }
-    const Tensor state = checked(step, backend->sample(inputs, schedule), inputs["state"].shape);
-
-    std::vector<Pixels> images;
-    for (int32_t image = 0; image < count; ++image) images.push_back(decode(state[image], job.framing.size));
-    return images;
+    return checked(step, backend_.sample(inputs, schedule), inputs["state"].shape);
 }
 
 Tensors Stages::condition(const Job& job, const Text& text, int32_t count, const Tensor& times) {
@@ -115,7 +110,7 @@ Tensors Stages::condition(const Job& job, const Text& text, int32_t count, const
     // A tensor can't be empty in every library.
     if (hidden.empty()) hidden.emplace_back(empty_hidden_.values().begin(), empty_hidden_.values().end());
     for (const auto& sequence : hidden) valid.emplace_back(sequence.size() / width, 1.0f);
-    Tensors outputs = backend->run(conditioner, {{"hidden", pad(hidden, width, token_multiple)},
+    Tensors outputs = backend_.run(conditioner, {{"hidden", pad(hidden, width, token_multiple)},
                                                  {"valid", pad(valid, 1, token_multiple)},
                                                  {"micro", pad(std::vector(rows, job.framing.features()))},
                                                  {"times", times}});
@@ -161,7 +156,7 @@ Tensors Stages::start(const Job& job, int32_t first, int32_t count, float advanc
 Pixels Stages::decode(const Tensor& state, tsubu_size size) {
     const Tensor patches{state.dtype, {1, size.height / patch, size.width / patch, state.shape[1]}, state.data};
     const Tensor colours =
-        checked(decoder, backend->run(decoder, {{"patches", patches}})["pixels"], {1, size.height, size.width, 3});
+        checked(decoder, backend_.run(decoder, {{"patches", patches}})["pixels"], {1, size.height, size.width, 3});
     Pixels pixels(colours.values().size());
     std::ranges::transform(colours.values(), pixels.begin(),
                            [](float value) { return uint8_t(std::lrint(std::clamp(value, 0.0f, 1.0f) * 255)); });
@@ -174,9 +169,9 @@ Tensor Stages::checked(Stage stage, const Tensor& output, const Shape& shape) co
                     " stage gave a result of the wrong type or shape");
     }
     if (!std::ranges::all_of(output.values(), [](float value) { return std::isfinite(value); })) {
-        fail(TSUBU_ERROR_NUMERICAL, "the ", stage_names[stage], " stage gave NaN or infinity on ", backend->name, ' ',
-             backend->precision, "; ",
-             backend->precision == "fp16" ? "rebuild with `--precision bf16`, which has FP32's range"
+        fail(TSUBU_ERROR_NUMERICAL, "the ", stage_names[stage], " stage gave NaN or infinity on ", backend_.name, ' ',
+             backend_.precision, "; ",
+             backend_.precision == "fp16" ? "rebuild with `--precision bf16`, which has FP32's range"
                                           : "check the bundle with `tsubu-export verify`");
     }
     return output;

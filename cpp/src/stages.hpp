@@ -11,7 +11,7 @@ using Pixels = std::vector<uint8_t>;
 // Not thread-safe; the pipeline holds the lock.
 class Stages {
 public:
-    Stages(Bundle& bundle, const tsubu_options& options);
+    Stages(Bundle& bundle, Backend& backend);
 
     // Each image has one row, or two under guidance. This is the text of those rows, the same for every batch.
     struct Text {
@@ -21,19 +21,18 @@ public:
 
     Text encode(const Job& job);
 
-    // Images `first` to `first + count`. `after_step` may be empty, and may throw.
-    std::vector<Pixels> run(const Job& job, const Text& text, int32_t first, int32_t count,
-                            const std::function<void()>& after_step);
+    // The final state of images `first` to `first + count`, as patches. `after_step` may be empty, and may throw.
+    Tensor sample(const Job& job, const Text& text, int32_t first, int32_t count,
+                  const std::function<void()>& after_step);
 
-    std::string skipped;
-    std::unique_ptr<Backend> backend;
+    Pixels decode(const Tensor& state, tsubu_size size);
 
 private:
     Tensors condition(const Job& job, const Text& text, int32_t count, const Tensor& times);
     Tensors start(const Job& job, int32_t first, int32_t count, float advance) const;
-    Pixels decode(const Tensor& state, tsubu_size size);
     Tensor checked(Stage stage, const Tensor& output, const Shape& shape) const;
 
+    Backend& backend_;
     Tensor embeddings_, empty_hidden_, mean_;
     std::vector<std::pair<Tensor, Tensor>> samplers_;  // rows, starts
     std::vector<Tensors> rope_;

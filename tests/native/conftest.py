@@ -51,5 +51,6 @@ def fingerprint(tiny_bundle):
 def copy(tiny_bundle, fingerprint, tmp_path):
     """Marked as verified, or each change to its manifest would run the probes."""
     bundle = Copy(tiny_bundle, tmp_path / "bundle")
+    del bundle.manifest["seal"]
     bundle.cpu["verified_on"].append(fingerprint)
     return bundle

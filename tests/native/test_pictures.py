@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.native.support import assert_within_one_level, pixels
-from tsubu_runtime import noise
+from tsubu_runtime import Pipeline, noise
 from tsubu_runtime.errors import Cancelled
 
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 3}
@@ -59,6 +59,17 @@ def test_pictures(native, python, case):
         assert (b"tEXt" if text.isascii() else b"iTXt") + b"parameters\0" in data
         assert text.encode() in data
         assert np.array_equal(image, rgb)
+
+
+@pytest.mark.parametrize("rounding", ["float32", "float16", "bfloat16"])
+def test_size_scalars_are_rounded_as_the_bundle_says(driver, copy, python, rounding):
+    call = FOX | {"width": 96, "height": 160, "original_size": (1100, 700)}
+    copy.manifest |= {"size_rounding": rounding, "calls": []}
+    driver.open(copy.save())
+    with Pipeline(copy.folder, "cpu") as rounded:
+        wanted = rounded(**call).images
+    assert_within_one_level(pixels(driver.generate(**call)), wanted)
+    assert not np.array_equal(wanted[0], python(**call).images[0])
 
 
 def test_a_drawn_seed_is_reported(native):

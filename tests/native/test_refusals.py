@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from tests.native.support import Copy
 from tsubu_runtime import Pipeline
+from tsubu_runtime.bundle import sealed
 from tsubu_runtime.errors import BackendError, BundleError, NewerFormat, NumericalError, RequestError, TsubuError
+from tsubu_runtime.manifest import Manifest
 
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 2}
 BAD_ARGUMENTS = [
@@ -132,7 +134,7 @@ def places(node, prefix=""):
 @pytest.mark.parametrize("build", ["sanitized"], indirect=True)
 def test_no_change_to_the_manifest_crashes(driver, copy):
     clean, draw = json.dumps(copy.manifest), np.random.default_rng(0)
-    used = [place for place in places(copy.manifest) if not place.startswith(("files.", "probes.", "model."))]
+    used = [place for place in places(copy.manifest) if not place.startswith(("files.", "probes.", "calls.", "model."))]
     values, refused = [None, "", [], {}, -1, 0, 1, 4, 32, 64, 2**31 - 1, 2**63, 0.5, "int32"], 0
     for _ in range(80):
         copy.manifest = json.loads(clean)
@@ -186,6 +188,21 @@ def test_nan_names_its_stage(driver, copy, fingerprint, stage):
     driver.open(copy.save())
     with pytest.raises(NumericalError, match=f"the {stage} stage gave NaN or infinity on cpu fp32"):
         driver.generate(**FOX)
+
+
+def test_the_first_load_runs_whole_calls_in_every_bucket(driver, copy):
+    _, wide, tall = copy.manifest["buckets"]
+    tall.update(cos=wide["cos"], sin=wide["sin"])
+    driver.open(copy.save())
+    copy.manifest["seal"] = "1" * 32  # an edit voids what the build verified
+    with pytest.raises(BackendError, match=r"the pipeline stage is wrong .*96x160"):
+        driver.open(copy.save())
+
+
+def test_a_seal_that_holds_spares_the_check(driver, copy, fingerprint):
+    spoil(copy, "step")
+    (copy.folder / "manifest.json").write_bytes(sealed(Manifest.model_validate(copy.manifest)))
+    assert driver.open(copy.folder)["fingerprint"] == [fingerprint.encode()]
 
 
 def test_a_named_back_end_runs_or_fails(driver, tiny_bundle):

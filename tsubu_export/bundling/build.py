@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.graphs.builder import Dialect
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release, ReleaseOptions, open_release
-from tsubu_export.verify.cases import Case, Cases
+from tsubu_export.verify.calls import reference_calls
+from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.run import verify_quickly
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import BackendError
@@ -83,14 +83,6 @@ class _Builder:
     limits: Limits
     report: Report
 
-    @cached_property
-    def cases(self) -> Cases:
-        return Cases(self.models, self.sizes, self.limits.max_batch)
-
-    @cached_property
-    def probes(self) -> list[Case]:
-        return list(self.cases.quick())
-
     def publish(self, choice: Choice) -> Manifest:
         manifest = self._manifest(choice)
         if choice.support:
@@ -100,11 +92,10 @@ class _Builder:
             if manifest != self.store.published():
                 self.report(f"Checking {choice.backend} {choice.precision} against PyTorch")
                 bundle = Bundle(self.store.folder, manifest)
-                for finding in verify_quickly(bundle, checked, self.models, self.cases, self.probes):
-                    if not finding.passed:
-                        raise VerificationError(
-                            f"{finding}. Nothing was published; try another --precision or --backend"
-                        )
+                if failures := [finding for finding in verify_quickly(bundle, checked) if not finding.passed]:
+                    raise VerificationError(
+                        f"{failures[0]}. Nothing was published; try another --precision or --backend"
+                    )
         self.store.publish(manifest)
         return manifest
 
@@ -125,17 +116,19 @@ class _Builder:
             lambda to: tables.write_constants(to, models, self.sizes, self.limits),
         )
         targets = self._targets(choice)
+        cases = Cases(models, self.sizes, self.limits.max_batch)
         probes = store.part(
             "probes",
-            [digests, self.sizes[0], self.cases.oblong, self.limits],
+            [digests, self.sizes, self.limits],
             "Running the PyTorch reference",
-            lambda to: tables.write_probes(to, self.probes),
+            lambda to: tables.write_probes(to, cases.quick(), reference_calls(models, cases)),
         )
         source = to_jsonable_python(release.options)
         model = Model(
             name=release.name, snapshot=release.snapshot, hash=digests["dit"][:10], digests=digests, source=source
         )
         content: dict[str, Any] = text.content | constants.content | probes.content
+        content["size_rounding"] = models.size_rounding
         return Manifest(model=model, limits=self.limits, targets=targets, files=dict(store.files), **content)
 
     def _targets(self, choice: Choice) -> tuple[Target, ...]:

@@ -22,7 +22,7 @@ from pydantic_core import to_jsonable_python
 import tsubu_export
 import tsubu_runtime
 from tsubu_export.errors import BuildError
-from tsubu_runtime.bundle import describe_file, read_manifest
+from tsubu_runtime.bundle import describe_file, read_manifest, sealed
 from tsubu_runtime.errors import BundleError, NewerFormat
 from tsubu_runtime.manifest import KIND, MANIFEST, BundlePath, File, Manifest, Record
 
@@ -114,7 +114,7 @@ class Store:
 
     def publish(self, manifest: Manifest) -> None:
         draft = self._fresh_staging() / MANIFEST
-        draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        draft.write_bytes(sealed(manifest))
         _flush(draft)
         draft.replace(self.folder / MANIFEST)
         self.discard_unpublished()

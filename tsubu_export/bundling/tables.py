@@ -12,8 +12,9 @@ from tsubu_export.bundling.store import Destination
 from tsubu_export.errors import ReleaseError
 from tsubu_export.graphs.denoiser import rope_inputs
 from tsubu_export.reference.models import Models
+from tsubu_export.verify.calls import Outcome
 from tsubu_export.verify.cases import Case
-from tsubu_runtime.manifest import Bucket, Limits, Probe, Sampler, Size, Table
+from tsubu_runtime.manifest import Bucket, Call, Limits, Probe, Sampler, Size, Table
 from tsubu_runtime.text import Tokenizer
 
 _AWKWARD_TEXT = (
@@ -80,7 +81,7 @@ def write_constants(destination: Destination, models: Models, sizes: Sequence[Si
     }
 
 
-def write_probes(destination: Destination, cases: Iterable[Case]) -> dict[str, Any]:
+def write_probes(destination: Destination, cases: Iterable[Case], outcomes: Iterable[Outcome]) -> dict[str, Any]:
     tables, written = TableFile(destination, "probes.bin"), dict[tuple[Any, ...], Table]()
 
     def add(arrays: dict[str, np.ndarray]) -> dict[str, Table]:
@@ -92,4 +93,21 @@ def write_probes(destination: Destination, cases: Iterable[Case]) -> dict[str, A
         Probe(stage=case.stage, label=case.label, inputs=add(case.inputs), outputs=add(case.wide), limits=case.limits)
         for case in cases
     ]
-    return {"probes": probes}
+    return {"probes": probes, "calls": [_call(outcome, tables) for outcome in outcomes]}
+
+
+def _call(outcome: Outcome, tables: TableFile) -> Call:
+    job, framing = outcome.job, outcome.job.framing
+    return Call(
+        prompt=job.prompt.text,
+        negative_prompt=job.negative_prompt.text,
+        size=(framing.width, framing.height),
+        original_size=(framing.original_width, framing.original_height),
+        crop_left=framing.left,
+        steps=job.steps,
+        sampler=job.sampler,
+        guidance=job.guidance,
+        seed=job.seed,
+        patches=tables.add(outcome.patches),
+        limits=outcome.limits,
+    )

@@ -15,7 +15,6 @@ from tsubu_export.graphs import dit as pieces
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import BOOL, FLOAT, INT32, INT64, Dialect, Graph, Shape, Value
 from tsubu_export.reference.dit import DiT
-from tsubu_export.reference.layers import rope_angles
 from tsubu_runtime.manifest import PATCH
 
 
@@ -103,5 +102,8 @@ def step_graph(dit: DiT, empty: EmptyPrompt, boundary_mean: Tensor, dialect: Dia
 
 def rope_inputs(width: int, height: int, head_size: int) -> dict[str, np.ndarray]:
     """The step's `cos` and `sin` for one bucket."""
-    cos, sin = layers.rotation_tables(rope_angles(height // PATCH, width // PATCH, head_size)[None, None])
+    columns, frequencies = width // PATCH, layers.frequencies(head_size // 4)
+    patch = torch.arange(height // PATCH * columns)[:, None]
+    angles = torch.cat([patch % columns * frequencies, patch // columns * frequencies], -1)  # [N, head size / 2]
+    cos, sin = layers.rotation_tables(angles[None, None])
     return {"cos": cos.numpy(), "sin": sin.numpy()}

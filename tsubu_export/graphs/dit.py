@@ -9,7 +9,6 @@ from torch import Tensor
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import Value
 from tsubu_export.reference.dit import AdapterBlock, Block, DiT
-from tsubu_export.reference.layers import time_frequencies
 
 CrossAttend = Callable[[int, Value], Value]
 """(block index, modulated image tokens) to that block's cross-attention output."""
@@ -51,7 +50,7 @@ def keys_and_values(dit: DiT, text: Value) -> list[tuple[Value, Value]]:
 
 
 def embed_time(dit: DiT, times: Value) -> Value:
-    angles = (times * 1000).unsqueeze(1) * time_frequencies()
+    angles = (times * 1000).unsqueeze(1) * layers.frequencies(128)
     return layers.mlp(times.graph.concat([angles.op("Cos"), angles.op("Sin")], -1), dit.time_conditioner.mlp)
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tsubu_export.graphs.builder import FLOAT, Value
-from tsubu_export.reference import layers as reference
+from tsubu_export.reference.layers import SwiGLU
 
+EPSILON = 1e-6
 MASKED = -30000.0
 """Added to a masked attention score. Its exponential is exactly zero, and the sum stays finite in FP16."""
 
@@ -37,12 +38,12 @@ def mlp(x: Value, layers: nn.Sequential) -> Value:
     return linear(silu(linear(x, first)), second).wide()
 
 
-def swiglu(x: Value, layer: reference.SwiGLU) -> Value:
+def swiglu(x: Value, layer: SwiGLU) -> Value:
     gate, value = linears(x, layer.input, 2)
     return linear(silu(gate) * value, layer.output)
 
 
-def rms_norm(x: Value, scale: Tensor | int, epsilon: float = reference.EPSILON) -> Value:
+def rms_norm(x: Value, scale: Tensor | int, epsilon: float = EPSILON) -> Value:
     """Over the last axis. `scale` is the affine weight, or the size of that axis where there is none."""
     x = x.wide()
     weight = torch.ones(scale) if isinstance(scale, int) else scale
@@ -55,6 +56,11 @@ def rms_norm(x: Value, scale: Tensor | int, epsilon: float = reference.EPSILON) 
 def heads(x: Value, size: int, count: int) -> Value:
     """[B, N, count * size] to [B, count, N, size]."""
     return x.reshape(0, 0, count, size).transpose(0, 2, 1, 3)
+
+
+def frequencies(count: int) -> Tensor:
+    """10000 ** (-i / count), for RoPE and for time. The reference has its own, so that each can judge the other."""
+    return (10000.0 ** -(torch.arange(count, dtype=torch.float64) / count)).float()
 
 
 def rotation_tables(angles: Tensor) -> tuple[Tensor, Tensor]:

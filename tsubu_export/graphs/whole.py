@@ -8,7 +8,6 @@ from tsubu_export.graphs import dit as pieces
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import BOOL, Dialect, Graph, Shape, Value
 from tsubu_export.reference.dit import DiT
-from tsubu_export.reference.layers import rope_frequencies
 
 
 def dit_graph(dit: DiT, dialect: Dialect) -> Graph:
@@ -42,7 +41,8 @@ def _rotation_tables(grid: Value, head_size: int) -> tuple[Value, Value]:
     graph, columns = grid.graph, grid.size(3)
     index = graph.op("Range", 0, (grid.size(2) * columns).op("Squeeze"), 1).unsqueeze(1)
     row = index / columns
-    angles = graph.concat([axis.wide() * rope_frequencies(head_size) for axis in (index - row * columns, row)], -1)
+    frequencies = layers.frequencies(head_size // 4)
+    angles = graph.concat([axis.wide() * frequencies for axis in (index - row * columns, row)], -1)
     cos, sin = angles.op("Cos"), angles.op("Sin")
     return graph.concat([cos, cos], -1), graph.concat([sin * -1, sin], -1)
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import get_args
 
 import numpy as np
 import torch
@@ -35,6 +36,12 @@ NEGATIVE = "a green triangle on a white background"
 _SCHEDULE = samplers.schedule("heun", 3)[1:]
 
 
+def limits_for(bf16_distance: float) -> dict[Precision, float]:
+    """From how far PyTorch's own BF16 is from its FP32."""
+    reduced = max(NARROW_FACTOR * bf16_distance, FP32_LIMIT)
+    return {"fp32": FP32_LIMIT, "fp16": reduced, "bf16": reduced}
+
+
 @dataclass(frozen=True)
 class Case:
     stage: Stage
@@ -47,9 +54,8 @@ class Case:
     def limits(self) -> dict[Precision, dict[str, float]]:
         if not all(np.isfinite(array).all() for array in (*self.wide.values(), *self.narrow.values())):
             raise ReleaseError(f"the {self.stage} stage gives NaN in PyTorch itself; the release's weights are damaged")
-        own = {name: distance(self.narrow[name], wanted) for name, wanted in self.wide.items()}
-        reduced = {name: max(NARROW_FACTOR * value, FP32_LIMIT) for name, value in own.items()}
-        return {"fp32": dict.fromkeys(own, FP32_LIMIT), "fp16": reduced, "bf16": reduced}
+        own = {name: limits_for(distance(self.narrow[name], wanted)) for name, wanted in self.wide.items()}
+        return {precision: {name: own[name][precision] for name in own} for precision in get_args(Precision)}
 
 
 def twice(compute: Callable[[bool], dict[str, Tensor]]) -> tuple[Arrays, Arrays]:
@@ -64,7 +70,7 @@ def twice(compute: Callable[[bool], dict[str, Tensor]]) -> tuple[Arrays, Arrays]
 
 class Cases:
     def __init__(self, models: Models, sizes: Sequence[Size], max_batch: int) -> None:
-        self._models, self._sizes, self._max_batch = models, sizes, max_batch
+        self._models, self.sizes, self._max_batch = models, sizes, max_batch
         self.oblong = next((size for size in sizes if size[0] != size[1]), sizes[0])
         self._hidden = cache(lambda ids: models.encode(models.embed(list(ids))[None])[0])
         self._residuals: dict[tuple[Prompt, Framing, int], tuple[Arrays, Arrays]] = {}
@@ -73,7 +79,7 @@ class Cases:
         """Each stage at its smallest and at an awkward shape."""
         yield self._encoder([SHORT])
         yield self._encoder([LONG, "a " * MAX_TOKENS])
-        yield from self._denoiser(self.jobs(self._sizes[0], 1), update=True)
+        yield from self._denoiser(self.jobs(self.sizes[0], 1), update=True)
         yield from self._denoiser(self.jobs(self.oblong, min(3, self._max_batch)))
         yield self._decoder(self.oblong)
 
@@ -81,9 +87,9 @@ class Cases:
         """Every bucket alone and in the largest batch, and every batch size."""
         for prompts in ([""], [SHORT], [LONG, "a " * MAX_TOKENS], [LONG] * 2 * self._max_batch):
             yield self._encoder(prompts)
-        first = self._sizes[0]
+        first = self.sizes[0]
         yield from self._denoiser([self.jobs(first, 2)[1]] * self._max_batch, update=True)  # the most text rows
-        for size in self._sizes:
+        for size in self.sizes:
             for count in range(1, self._max_batch + 1) if size == first else sorted({1, self._max_batch}):
                 yield from self._denoiser(self.jobs(size, count))
             yield self._decoder(size)
@@ -94,8 +100,9 @@ class Cases:
         def prompt(text: str) -> Prompt:
             return Prompt(text, tuple(self._models.tokenize(text)), 0)
 
-        plain = Job(prompt(SHORT), prompt(""), Framing(*size, *size), steps, "heun", 4.0, 1)
-        cropped = Framing(*size, 3 * size[0], 2 * size[1], left=size[0] // 4)
+        whole = Framing(*size, *size, rounding=self._models.size_rounding)
+        plain = Job(prompt(SHORT), prompt(""), whole, steps, "heun", 4.0, 1)
+        cropped = replace(whole, original_width=3 * size[0], original_height=2 * size[1], left=size[0] // 4)
         kinds = [
             plain,
             replace(plain, prompt=prompt(LONG), negative_prompt=prompt(NEGATIVE), framing=cropped, seed=2),
@@ -122,21 +129,24 @@ class Cases:
         label = f"{framing.width}x{framing.height}, batch {len(jobs)}, {int(inputs['valid'].sum(1).max())} tokens"
         scalars = recipe.size_scalars([jobs[image] for image in rows.routing["row_image"]])
         conditions = twice(lambda narrow: self._conditions(inputs, scalars, narrow))
-        yield Case("conditioner", label, inputs, *conditions)
+        prompts, count = len(rows.texts), len(scalars)
+        layout = {
+            "text_bias": (1 - inputs["valid"][:, None, None]) * np.float32(MASKED),
+            "text_rows": np.arange(prompts, dtype=np.int32),
+            "row_text": np.minimum(np.arange(count, dtype=np.int32), prompts - 1),
+            "has_text": (np.arange(count) < prompts).astype(np.float32),
+        }
+        yield Case("conditioner", label, inputs, *(results | layout for results in conditions))
 
-        prompts, count, valid = len(rows.texts), len(scalars), inputs["valid"]
         state = to_patches(recipe.starting_noise(models, jobs).numpy()).reshape(
             len(jobs), -1, 4 * len(models.boundary_mean)
         )
-        inputs = conditions[0] | rows.routing | rope_inputs(framing.width, framing.height, models.dit.spec.head_size)
+        inputs = conditions[0] | layout | rows.routing
+        inputs |= rope_inputs(framing.width, framing.height, models.dit.spec.head_size)
         inputs |= {
             "state": state,
             "previous": np.ascontiguousarray(state[:, ::-1]),
             "time": inputs.pop("timeline")[0],
-            "text_bias": (1 - valid[:, None, None]) * np.float32(MASKED),
-            "text_rows": np.arange(prompts, dtype=np.int32),
-            "row_text": np.minimum(np.arange(count, dtype=np.int32), prompts - 1),
-            "has_text": (np.arange(count) < prompts).astype(np.float32),
         }
         guided = [np.stack([self._guided(job, narrow) for job in jobs]).reshape(state.shape) for narrow in (0, 1)]
         # The residual alone, which the state would otherwise drown.

@@ -1,16 +1,16 @@
 """The quick check that `build` makes, and the full one of `verify`."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tsubu_export.reference.models import Models
-from tsubu_export.verify.cases import Case, Cases
+from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.compare import Finding, compare
 from tsubu_export.verify.pictures import Trial
-from tsubu_runtime import BackendError, Pipeline
+from tsubu_runtime import BackendError, Pipeline, probes
 from tsubu_runtime.backends import Backend, backend_class
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.manifest import Target
@@ -29,15 +29,15 @@ class Verdict:
         return bool(self.findings) and all(self.findings)
 
 
-def verify_quickly(
-    bundle: Bundle, target: Target, models: Models, cases: Cases, probes: Sequence[Case]
-) -> list[Finding]:
-    backend = backend_class(target.backend)(bundle, target)
-    with Pipeline(bundle, backend) as pipe:
-        findings = [finding for case in probes for finding in compare(case, backend)]
-        if all(findings):
-            findings.append(Trial.of(models, cases.jobs(cases.oblong, 1, steps=3), "latent").run(pipe)[0])
-    return findings
+def verify_quickly(bundle: Bundle, target: Target) -> list[Finding]:
+    """The first-load check, so that whatever one of the two would catch, the other does too."""
+    with closing(backend_class(target.backend)(bundle, target)) as backend:
+        findings = _findings(backend, probes.run_probes(bundle, backend))
+        return findings + _findings(backend, probes.run_calls(bundle, backend)) if all(findings) else findings
+
+
+def _findings(backend: Backend, comparisons: Iterable[probes.Comparison]) -> list[Finding]:
+    return [Finding(backend.name, backend.precision, *comparison) for comparison in comparisons]
 
 
 def verify(
@@ -66,6 +66,12 @@ def verify(
         for case in cases.full():
             report(f"Checking the {case.stage}: {case.label}")
             verdict.findings += [finding for loaded, _ in running for finding in compare(case, loaded)]
+        for size in sizes:
+            report("Checking the tables and the loop: {}x{}".format(*size))
+            trial = Trial.of(models, cases.jobs(size, 1, steps=2), "latent")
+            verdict.findings += [trial.run(pipe)[0] for _, pipe in running]
+        for loaded, _ in running:
+            verdict.findings += _findings(loaded, probes.run_calls(bundle, loaded))
         for size, count in ((sizes[0], 1), (cases.oblong, 3)):
             report("Checking whole pictures: {}x{}".format(*size))
             trial = Trial.of(models, cases.jobs(size, count), "np")

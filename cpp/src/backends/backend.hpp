@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bundle.hpp"
+#include "tokenizer.hpp"
 
 namespace tsubu::core {
 
@@ -35,9 +36,10 @@ using Opener = std::unique_ptr<Backend>(Bundle& bundle, std::span<const Target> 
 Opener open_cpu, open_cuda, open_tensorrt;
 
 // A back end that is named runs or fails. "auto" takes the fastest that works, and says in `skipped` why no faster.
-std::unique_ptr<Backend> choose_backend(Bundle& bundle, const tsubu_options& options, std::string& skipped);
+std::unique_ptr<Backend> choose_backend(Bundle& bundle, const Tokenizer& tokenizer, const tsubu_options& options,
+                                        std::string& skipped);
 
 // Checks a back end against the PyTorch results in its bundle, unless it has passed in the same setting before.
-void check_once(Bundle& bundle, const Target& target, Backend& backend);
+void check_once(Bundle& bundle, const Tokenizer& tokenizer, const Target& target, Backend& backend);
 
 }  // namespace tsubu::core

@@ -5,25 +5,55 @@
 
 #include "backend.hpp"
 #include "error.hpp"
+#include "stages.hpp"
 
 namespace tsubu::core {
 namespace {
+
+std::vector<double> numbers(const Tensor& tensor) {
+    if (tensor.dtype == Dtype::int32) return {tensor.values<int32_t>().begin(), tensor.values<int32_t>().end()};
+    return {tensor.values().begin(), tensor.values().end()};
+}
 
 // Relative L2 distance of the worst item on the first axis, so that a batch can't hide one wrong item.
 double distance(const Tensor& result, const Tensor& reference) {
     if (result.shape != reference.shape || result.dtype != reference.dtype) return INFINITY;
     double worst = 0;
     for (int64_t item = 0; item < reference.shape[0]; ++item) {
-        const auto found = result[item].values(), wanted = reference[item].values();
+        const auto found = numbers(result[item]), wanted = numbers(reference[item]);
         double error = 0, norm = 0;
         for (size_t at = 0; at < wanted.size(); ++at) {
-            error += std::pow(double(found[at]) - wanted[at], 2);
-            norm += std::pow(double(wanted[at]), 2);
+            error += std::pow(found[at] - wanted[at], 2);
+            norm += std::pow(wanted[at], 2);
         }
         if (!std::isfinite(error)) return INFINITY;
         worst = std::max(worst, std::sqrt(error) / std::max(std::sqrt(norm), 1e-30));
     }
     return worst;
+}
+
+// Through the bundle's own tokenizer, tables and loop.
+double run_call(Bundle& bundle, const Tokenizer& tokenizer, Stages& stages, const StoredCall& call) {
+    tsubu_request request = tsubu_default_request();
+    request.prompt = call.prompt.c_str();
+    request.negative_prompt = call.negative_prompt.c_str();
+    request.sampler = call.sampler.c_str();
+    request.size = call.size;
+    request.original_size = call.original_size;
+    request.crop_left = call.crop_left;
+    request.steps = call.steps;
+    request.guidance = call.guidance;
+    request.seed = &call.seed;
+    try {
+        const Job job = plan(request, bundle.manifest, tokenizer);
+        Tensor wanted = bundle.table(call.patches);
+        wanted.shape.insert(wanted.shape.begin(), 1);
+        return distance(stages.sample(job, stages.encode(job), 0, 1, nullptr), wanted);
+    } catch (const Failure& failure) {
+        if (failure.status == TSUBU_ERROR_NUMERICAL) return INFINITY;
+        if (failure.status != TSUBU_ERROR_REQUEST) throw;
+        fail_bundle(bundle.folder.string(), " is damaged: it refuses its own check (", failure.what(), ")");
+    }
 }
 
 // Empty if the user has no cache folder.
@@ -37,21 +67,30 @@ std::filesystem::path receipt_path(const Bundle& bundle, const Backend& backend)
 
 }  // namespace
 
-void check_once(Bundle& bundle, const Target& target, Backend& backend) {
+void check_once(Bundle& bundle, const Tokenizer& tokenizer, const Target& target, Backend& backend) {
     if (std::ranges::count(target.verified_on, backend.fingerprint())) return;
     const auto receipt = receipt_path(bundle, backend);
     std::error_code ignored;  // with no writable cache, the next load checks again
     if (std::filesystem::exists(receipt, ignored)) return;
+    const auto require = [&](const char* stage, const std::string& output, const std::string& label, double found,
+                             double limit) {
+        if (found <= limit) return;
+        fail(TSUBU_ERROR_BACKEND, "the ", stage, " stage is wrong on ", backend.fingerprint(), ": its ", output, " (",
+             label, ") is ", found, " from PyTorch's, past the limit of ", limit,
+             ". Run `tsubu-export build` on this machine, or choose another back end");
+    };
     for (Probe probe : bundle.manifest.probes) {
         Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));
         for (const auto& [name, limit] : probe.limits[backend.precision]) {
-            if (const double found = distance(results[name], bundle.table(probe.outputs[name])); found > limit) {
-                fail(TSUBU_ERROR_BACKEND, "the ", stage_names[probe.stage], " stage is wrong on ",
-                     backend.fingerprint(), ": its ", name, " (", probe.label, ") is ", found,
-                     " from PyTorch's, past the limit of ", limit,
-                     ". Run `tsubu-export build` on this machine, or choose another back end");
-            }
+            const double found = distance(results[name], bundle.table(probe.outputs[name]));
+            require(stage_names[probe.stage], name, probe.label, found, limit);
         }
+    }
+    Stages stages(bundle, backend);
+    for (const StoredCall& call : bundle.manifest.calls) {
+        const auto label = concat(call.size.width, 'x', call.size.height, ", ", call.steps, ' ', call.sampler, " steps");
+        require("pipeline", "latent", label, run_call(bundle, tokenizer, stages, call),
+                call.limits.at(backend.precision));
     }
     std::filesystem::create_directories(receipt.parent_path(), ignored);
     std::ofstream{receipt};

@@ -25,7 +25,8 @@ Opener* find_opener(const std::string& name) {
          "'; choose from auto, tensorrt, cuda, cpu");
 }
 
-std::unique_ptr<Backend> open_backend(Bundle& bundle, const std::string& name, const tsubu_options& options) {
+std::unique_ptr<Backend> open_backend(Bundle& bundle, const Tokenizer& tokenizer, const std::string& name,
+                                      const tsubu_options& options) {
     Opener* opener = find_opener(name);
     std::vector<Target> built = bundle.manifest.targets;
     std::erase_if(built, [&](const Target& target) { return target.backend != name; });
@@ -35,20 +36,21 @@ std::unique_ptr<Backend> open_backend(Bundle& bundle, const std::string& name, c
     }
     auto backend = opener(bundle, built, options);
     backend->name = name;
-    check_once(bundle, *std::ranges::find(built, backend->precision, &Target::precision), *backend);
+    check_once(bundle, tokenizer, *std::ranges::find(built, backend->precision, &Target::precision), *backend);
     return backend;
 }
 
 }  // namespace
 
-std::unique_ptr<Backend> choose_backend(Bundle& bundle, const tsubu_options& options, std::string& skipped) {
+std::unique_ptr<Backend> choose_backend(Bundle& bundle, const Tokenizer& tokenizer, const tsubu_options& options,
+                                        std::string& skipped) {
     const std::string name = options.backend ? options.backend : "auto";
-    if (name != "auto") return open_backend(bundle, name, options);
+    if (name != "auto") return open_backend(bundle, tokenizer, name, options);
     std::set<std::string> tried;
     for (const Target& target : bundle.manifest.targets) {
         if (!tried.insert(target.backend).second) continue;
         try {
-            return open_backend(bundle, target.backend, options);
+            return open_backend(bundle, tokenizer, target.backend, options);
         } catch (const Failure& failure) {
             if (failure.status != TSUBU_ERROR_BACKEND) throw;
             append(skipped, target.backend + ": " + printable(failure.what()), " | ");

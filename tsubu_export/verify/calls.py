@@ -1,0 +1,56 @@
+"""Whole calls, from text to the final state, that put every table of a bundle and the host's loop on trial."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tsubu_export.reference import recipe, sampler
+from tsubu_export.reference.models import Models
+from tsubu_export.verify.cases import Cases, limits_for, twice
+from tsubu_runtime.jobs import Job
+from tsubu_runtime.manifest import Precision
+from tsubu_runtime.probes import distance
+from tsubu_runtime.rows import to_patches
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    patches: np.ndarray  # [H/32 * W/32, 128]
+    limits: dict[Precision, float]
+
+
+def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
+    """Three prompts that share a batch, the sampler with a memory, and one evaluation in every bucket."""
+    batch = cases.jobs(cases.oblong, 3, steps=3)
+    multistep = [replace(batch[2], sampler="multistep")]
+    buckets = [replace(cases.jobs(size, 1, steps=2)[0], sampler="euler", guidance=1.0) for size in cases.sizes]
+    encode = cache(lambda text, narrow: recipe.encode_prompts(models, [text], narrow))
+
+    def final_state(job: Job, narrow: bool) -> Tensor:
+        def row(text: str, state: Tensor, time: Tensor) -> Tensor:
+            hidden, valid = encode(text, narrow)
+            with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+                return models.dit(state, time.expand(1), hidden, valid, recipe.size_scalars([job])).float()
+
+        def residual(state: Tensor, time: Tensor) -> Tensor:
+            if time == 0:  # its weight is sin 0
+                return torch.zeros_like(state)
+            positive = row(job.prompt.text, state, time)
+            if job.guidance == 1:
+                return positive
+            return sampler.guide(positive, row(job.negative_prompt.text, state, time), job.guidance)
+
+        noise, mean = recipe.starting_noise(models, [job]), models.boundary_mean.view(-1, 1, 1)
+        return sampler.SAMPLERS[job.sampler](residual, noise, mean, job.steps)
+
+    def outcomes(jobs: list[Job]) -> list[Outcome]:
+        wide, narrow = twice(lambda narrow: {str(index): final_state(job, narrow) for index, job in enumerate(jobs)})
+        limits = limits_for(max(distance(narrow[index], wide[index]) for index in wide))
+        states = map(to_patches, wide.values())
+        return [Outcome(job, x.reshape(-1, x.shape[-1]), limits) for job, x in zip(jobs, states, strict=True)]
+
+    return outcomes(batch) + outcomes(multistep) + outcomes(buckets)
