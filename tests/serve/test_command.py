@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import typer
+from typer.testing import CliRunner
 
 from scripts import load_test
 from tests.serve.support import GENERATIONS, Api, until
-from tsubu_runtime import Pipeline
+from tsubu_runtime import Pipeline, __version__
+from tsubu_runtime.serve import cli
 
 
 def test_sigterm_finishes_what_was_accepted_and_no_prompt_is_logged(tiny_bundle):
@@ -29,6 +32,11 @@ def test_sigterm_finishes_what_was_accepted_and_no_prompt_is_logged(tiny_bundle)
         log = server.log.read_text()
         assert f"id={results[0]._request_id} status=200" in log
         assert "private" not in log
+
+
+def test_the_version_and_help_for_every_option():
+    assert CliRunner().invoke(cli.app, ["--version"]).output == f"tsubu {__version__}\n"
+    assert [option.name for option in typer.main.get_command(cli.app).params if not option.help] == []
 
 
 def refusal(*arguments, key=""):

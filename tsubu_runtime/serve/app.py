@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from importlib import metadata, resources
+from importlib import resources
 from typing import Any
 
 import prometheus_client
@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 
+from tsubu_runtime import __version__
 from tsubu_runtime.jobs import format_sizes
 from tsubu_runtime.manifest import MANIFEST
 from tsubu_runtime.serve import errors, images, links
@@ -25,7 +26,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPIOffline(
         title="tsubu",
         summary="OpenAI's images API for the tsubuDiT models.",
-        version=metadata.version("tsubu"),
+        version=__version__,
         redoc_url=None,
         static_url=ASSETS,
         swagger_ui_parameters={"validatorUrl": None},

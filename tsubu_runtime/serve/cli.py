@@ -30,6 +30,7 @@ def serve(
     public_url: Annotated[
         str | None, typer.Option(help="The address that links start with, behind a proxy. Default: the request's.")
     ] = None,
+    version: console.Version = False,
 ) -> None:
     """Serves OpenAI's images API. With TSUBU_API_KEY set, clients must send that key."""
     for module in ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn"):
