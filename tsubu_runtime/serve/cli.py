@@ -17,10 +17,16 @@ app = console.make_app()
 def serve(
     engines: Annotated[Path | None, typer.Option(help="The bundle. Default: the best one under ./engines.")] = None,
     backend: Annotated[str, typer.Option(help="auto, tensorrt, cuda, openvino or cpu.")] = "auto",
-    host: Annotated[str, typer.Option(help="Any but loopback needs TSUBU_API_KEY or --allow-anonymous.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    max_queue: Annotated[int, typer.Option(min=1, help="Pictures waiting or running; past it, 429.")] = MAX_QUEUE,
-    max_batch: Annotated[int | None, typer.Option(min=1, help="Pictures in a batch. Default: the bundle's.")] = None,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs TSUBU_API_KEY or --allow-anonymous.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 takes a free one.")] = 8000,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="The most pictures waiting or running; past it, 429.")
+    ] = MAX_QUEUE,
+    max_batch: Annotated[
+        int | None, typer.Option(min=1, help="The most pictures in a batch. Default: the bundle's.")
+    ] = None,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="With no API key, answer anyone who can reach the address.")
     ] = False,
