@@ -1,5 +1,6 @@
 """Saves pictures without ever replacing a file."""
 
+import errno
 import itertools
 import os
 import re
@@ -9,6 +10,13 @@ from pathlib import Path
 
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.jobs import Job
+
+_REMEDIES = {
+    errno.ENOSPC: "free some space, or use -o",
+    errno.EDQUOT: "free some space, or use -o",
+    errno.EMFILE: "raise the limit that `ulimit -n` shows",
+    errno.EFBIG: "raise the limit that `ulimit -f` shows",
+}
 
 
 def file_stem(job: Job) -> str:
@@ -20,7 +28,7 @@ def file_stem(job: Job) -> str:
 class Destination:
     def __init__(self, target: str) -> None:
         """`target` is a .png file or a folder. It is tried now, so that no picture is made only to be lost."""
-        path = Path(target).expanduser()
+        path = Path(os.path.expanduser(target))  # noqa: PTH111 (never raises)
         is_folder = os.path.isdir(path) or target.endswith(("/", os.sep))  # noqa: PTH112 (never raises)
         if not is_folder and path.suffix.lower() in (
             ".jpg",
@@ -41,19 +49,17 @@ class Destination:
             # A name a little longer than ours, which has room for a number.
             tempfile.NamedTemporaryFile(dir=self._folder, prefix=f".{path.name if self._file else ''}").close()
         except OSError as error:
-            raise RequestError(f"can't write to {path}: {error.strerror}; choose another place with -o") from error
+            raise _unwritable(path, error) from error
 
     def save(self, stem: str, data: bytes) -> Path:
         """`stem` names the file when the target is a folder. A name that is taken gets a number."""
         for path in self._names(stem):
             try:
-                with path.open("xb") as stream:
-                    stream.write(data)
+                _create(path, data)
             except FileExistsError:
                 continue
             except OSError as error:
-                path.unlink(missing_ok=True)
-                raise RequestError(f"can't write {path}: {error.strerror}; free some space, or use -o") from error
+                raise _unwritable(path, error) from error
             break
         return path
 
@@ -62,3 +68,18 @@ class Destination:
         yield first
         for number in self._numbers if self._file else itertools.count(2):
             yield first.with_stem(f"{first.stem}-{number}")
+
+
+def _create(path: Path, data: bytes) -> None:
+    stream = path.open("xb")  # if this fails, whatever has that name is not ours to remove
+    try:
+        with stream:
+            stream.write(data)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _unwritable(path: Path, error: OSError) -> RequestError:
+    remedy = _REMEDIES.get(error.errno or 0, "choose another place with -o")
+    return RequestError(f"can't write to {path}: {error.strerror}; {remedy}")

@@ -1,12 +1,18 @@
 """Pictures that carry their parameters, in the form that Stable Diffusion tools read."""
 
 import io
+import json
+import re
+from typing import Any
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
 from tsubu_runtime.jobs import Job
 from tsubu_runtime.manifest import Manifest
+from tsubu_runtime.text import tidy
+
+_NEGATIVE = "Negative prompt:"
 
 
 def parameters(job: Job, manifest: Manifest) -> str:
@@ -25,17 +31,33 @@ def parameters(job: Job, manifest: Manifest) -> str:
     if (framing.original_width, framing.original_height) != (framing.width, framing.height):
         fields["Original size"] = f"{framing.original_width}x{framing.original_height}"
         fields |= {"Crop top": framing.top, "Crop left": framing.left}
-    settings = ", ".join(f"{name}: {value}" for name, value in fields.items())
-    return f"{job.prompt.text}\nNegative prompt: {job.negative_prompt.text}\n{settings}"
+    settings = ", ".join(f"{name}: {_quoted(str(value))}" for name, value in fields.items())
+    # Readers take any line that starts so for the negative prompt, and have no escape. A DEL in front stops them,
+    # and is dropped from a prompt like every control character.
+    guard = "\x7f" if job.prompt.text.startswith(_NEGATIVE) else ""
+    return f"{guard}{job.prompt.text}\n{_NEGATIVE} {job.negative_prompt.text}\n{settings}"
+
+
+def _quoted(value: str) -> str:
+    """As a JSON string where a reader would split it."""
+    line = tidy(value)
+    return json.dumps(line, ensure_ascii=False) if re.search('[,:"]', line) else line
+
+
+class Picture(Image.Image):
+    """Its `save` writes `info["parameters"]` as a PNG chunk, which Pillow does only when asked each time."""
+
+    def save(self, fp: Any, format: str | None = None, **params: Any) -> None:
+        chunks = PngImagePlugin.PngInfo()
+        if text := self.info.get("parameters"):
+            (chunks.add_text if text.isascii() else chunks.add_itxt)("parameters", text)
+        super().save(fp, format, **{"pnginfo": chunks} | params)
 
 
 def to_image(pixels: np.ndarray, text: str) -> Image.Image:
-    """Its `save` writes `text` as the PNG chunk `parameters`."""
     image = Image.fromarray(np.rint(pixels * 255).astype(np.uint8))
-    chunks = PngImagePlugin.PngInfo()
-    (chunks.add_text if text.isascii() else chunks.add_itxt)("parameters", text)
+    image.__class__ = Picture  # Pillow's constructors make only its own class
     image.info["parameters"] = text
-    image.encoderinfo = {"pnginfo": chunks}
     return image
 
 
