@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from tsubu_runtime import libraries
 from tsubu_runtime.backends.device import find_card, on_card
 from tsubu_runtime.backends.tensorrt import RTX, engine_for, error_logger, failure
 from tsubu_runtime.errors import BackendError
+from tsubu_runtime.interrupts import deferred_interrupt
 from tsubu_runtime.manifest import MAX_TOKENS, PATCH, Engine, Limits, Size, Stage
 
 Range = tuple[int, int, int]
@@ -61,7 +63,8 @@ def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Engine
     from polygraphy.logger import G_LOGGER
 
     loaders.util.TRT_LOGGER = error_logger(trt)
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), nullcontext() if rtx else on_card():
+    quiet = G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1)
+    with deferred_interrupt() as interrupted, quiet, nullcontext() if rtx else on_card():
         try:
             builder, network, parser = loaders.network_from_onnx_path(str(graph), strongly_typed=True)
             profile = loaders.Profile()
@@ -69,6 +72,7 @@ def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Engine
                 profile.add(tensor.name, *zip(*_ranges(tensor, axes), strict=True))
             # Polygraphy's own configuration sets a timing cache, which makes TensorRT-RTX look for a GPU.
             config = builder.create_builder_config()
+            config.progress_monitor = _until(interrupted, trt)
             config.add_optimization_profile(profile.to_trt(builder, network))
             config.clear_flag(trt.BuilderFlag.TF32)
             if resize := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None):
@@ -81,6 +85,20 @@ def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Engine
             plan.write_bytes(loaders.engine_bytes_from_network((builder, network, parser), config))
         except (PolygraphyException, TypeError) as error:  # TypeError: the bindings could not make a builder
             raise failure(f"build {graph.name}", "Try another --precision, or --backend cuda") from error
+
+
+def _until(interrupted: Event, trt: Any) -> Any:
+    """A progress monitor, which is the only way to stop a build."""
+
+    class Monitor(trt.IProgressMonitor):
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None: ...
+
+        def phase_finish(self, phase: str) -> None: ...
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            return not interrupted.is_set()
+
+    return Monitor()
 
 
 def _ranges(tensor: Any, axes: dict[str, Range]) -> list[Range]:
