@@ -1,6 +1,8 @@
 """`Pipeline` on both CPU back ends."""
 
+import asyncio
 import gc
+import inspect
 import io
 import re
 import tracemalloc
@@ -16,6 +18,7 @@ from tests.helpers import QUICK, poison, relative
 from tsubu_export.reference import recipe
 from tsubu_runtime import BackendError, Cancelled, NumericalError, Pipeline, RequestError
 from tsubu_runtime.backends import backend_class
+from tsubu_runtime.batching import Batcher
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.selection import find_target
 
@@ -185,7 +188,7 @@ def test_truncation_is_reported(exact, caplog):
         ({"seed": -1}, "seed must be"),
         ({"seed": 2**64 - 1, "num_images_per_prompt": 2}, "seed must be"),
         ({"num_images_per_prompt": 0}, "number of images"),
-        ({"prompt": ["a"] * 3, "num_images_per_prompt": 5000}, "past the limit of 10000"),
+        ({"num_images_per_prompt": 5000, "prompt": ["a"] * 3}, "past the limit of 10000"),
         ({"prompt": "a" * 10**7}, "past the limit of 20000"),
         ({"prompt": []}, "non-empty list"),
         ({"prompt": b"a fox"}, "must be a string"),
@@ -198,13 +201,57 @@ def test_truncation_is_reported(exact, caplog):
         ({"latents": np.zeros((1, 32, 8, 9))}, r"needs \(1, 32, 8, 8\)"),
         ({"latents": np.full((1, 32, 8, 8), np.nan)}, "NaN"),
         ({"latents": "noise"}, "real numbers"),
+        ({"height": 96}, "no 128x96 bucket"),
+        ({"negative_prompt": "a" * 20_001}, "past the limit of 20000"),
+        ({"callback": True}, "must be a function"),
     ],
 )
 def test_bad_arguments_are_refused_in_one_line(exact, call, message):
     with pytest.raises(RequestError, match=message) as refusal:
         exact(**{"prompt": "a fox"} | call)
     assert "\n" not in str(refusal.value) and len(str(refusal.value)) < 300
+    assert refusal.value.argument == next(iter(call))
     assert exact("a fox", **QUICK).images.shape == (1, 128, 128, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        (["a"], {"stepz": 3}, "no argument 'stepz'; did you mean num_inference_steps"),
+        (["a"], {"cfg_scale": 3}, "did you mean guidance_scale"),
+        (["a"], {"generator": None}, "did you mean seed"),
+        (["a"], {"output_typ": "np"}, "did you mean output_type"),
+        (["a"], {"eta": 0}, "choose from prompt, negative_prompt, width"),
+        ([], {"promt": "a"}, "did you mean prompt"),
+        ([], {}, "give a prompt"),
+        (["a", "b", 128], {}, "the rest by name"),
+    ],
+)
+def test_a_call_that_does_not_fit_gets_a_hint(exact, arguments, keywords, message):
+    with pytest.raises(RequestError, match=message):
+        exact(*arguments, **keywords)
+    waiting = Batcher(exact)(*arguments, **keywords)
+    with pytest.raises(RequestError, match=message):
+        asyncio.run(waiting)
+
+
+def test_every_entry_point_lists_and_passes_on_the_same_arguments(exact):
+    plan, batcher = inspect.signature(exact.plan).parameters, Batcher(exact)
+    for entry, own in ((exact, ["output_type", "callback"]), (batcher, ["output_type"])):
+        found = inspect.signature(entry).parameters
+        assert list(found) == [*plan, *own] and all(found[name] == plan[name] for name in plan)
+    passed, marks = [], {name: object() for name in plan}
+
+    def record(prompt, negative_prompt, **rest):
+        passed.append({"prompt": prompt, "negative_prompt": negative_prompt} | rest)
+        raise Cancelled
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(exact, "plan", record)
+        for call in (lambda: exact(**marks), lambda: asyncio.run(batcher(**marks))):
+            with pytest.raises(Cancelled):
+                call()
+    assert passed == [marks, marks]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "openvino"])

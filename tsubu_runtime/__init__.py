@@ -1,6 +1,14 @@
 """Runs tsubuDiT bundles, without PyTorch."""
 
-from tsubu_runtime.errors import BackendError, BundleError, Cancelled, NumericalError, RequestError, TsubuError
+from tsubu_runtime.errors import (
+    BackendError,
+    BundleError,
+    Cancelled,
+    NumericalError,
+    OutOfMemory,
+    RequestError,
+    TsubuError,
+)
 from tsubu_runtime.jobs import Job
 from tsubu_runtime.pipeline import Output, Pipeline
 
@@ -12,6 +20,7 @@ __all__ = [
     "Cancelled",
     "Job",
     "NumericalError",
+    "OutOfMemory",
     "Output",
     "Pipeline",
     "RequestError",

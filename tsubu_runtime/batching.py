@@ -13,8 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from tsubu_runtime.errors import Cancelled, NumericalError, RequestError, TsubuError
+from tsubu_runtime.failures import reporting
 from tsubu_runtime.jobs import Job, whole_number
 from tsubu_runtime.pipeline import Output, OutputType, Pipeline
+from tsubu_runtime.signatures import refuses_other_arguments
 
 MAX_QUEUE = 64
 _FAILURES_WHEN_BROKEN = 3
@@ -92,20 +94,46 @@ class Batcher:
         """Whether the engine fails run after run, as it does once a GPU is lost. Only a new process mends that."""
         return self._failures >= _FAILURES_WHEN_BROKEN
 
+    @refuses_other_arguments
     async def __call__(
         self,
         prompt: str | Sequence[str],
         negative_prompt: str | Sequence[str] | None = "",
         *,
+        width: int | None = None,
+        height: int | None = None,
+        num_inference_steps: int = 28,
+        guidance_scale: float = 4.0,
+        seed: int | None = None,
+        num_images_per_prompt: int = 1,
+        sampler: str = "heun",
+        original_size: tuple[int, int] | None = None,
+        crops_coords_top_left: tuple[int, int] = (0, 0),
+        latents: np.ndarray | None = None,
         output_type: OutputType = "pil",
-        **settings: Any,
     ) -> Output:
         """Takes a `Pipeline`'s arguments, but for the callback."""
-        jobs = await asyncio.to_thread(self._pipe.plan, prompt, negative_prompt, **settings)
+        self._pipe.require_own_process()
+        jobs = await asyncio.to_thread(
+            self._pipe.plan,
+            prompt,
+            negative_prompt,
+            width=width,
+            height=height,
+            num_inference_steps=num_inference_steps,
+            guidance_scale=guidance_scale,
+            seed=seed,
+            num_images_per_prompt=num_images_per_prompt,
+            sampler=sampler,
+            original_size=original_size,
+            crops_coords_top_left=crops_coords_top_left,
+            latents=latents,
+        )
         return await self.run(jobs, output_type)
 
     async def run(self, jobs: Sequence[Job], output_type: OutputType = "pil") -> Output:
         """Runs jobs from `Pipeline.plan`. The timings are those of the batches that they were in, and `queue`."""
+        self._pipe.require_own_process()
         request = _Request(output_type, len(jobs))
         self._admit([_Picture(request, index, job) for index, job in enumerate(jobs)])
         try:
@@ -119,6 +147,8 @@ class Batcher:
 
     async def aclose(self) -> None:
         """Refuses new work, and waits for what was accepted. The pipeline stays open."""
+        if self._pipe.inherited:
+            return
         with self._lock:
             self._closed = True
         await asyncio.to_thread(self._engine.shutdown)
@@ -131,17 +161,21 @@ class Batcher:
 
     def _admit(self, pictures: list[_Picture]) -> None:
         if not 1 <= len(pictures) <= self.max_queue:
-            raise RequestError(f"a request may have 1 to {self.max_queue} pictures, not {len(pictures)}; split it")
+            raise RequestError(
+                f"a request may have 1 to {self.max_queue} pictures, not {len(pictures)}; split it",
+                "num_images_per_prompt",
+            )
         with self._lock:
             if self._closed:
                 raise Unavailable("the service is shutting down; try again shortly")
             if self.pending + len(pictures) > self.max_queue:
                 message = f"the queue holds {self.pending} of its {self.max_queue} pictures; try again shortly"
                 raise QueueFull(message, self._batch_seconds)
-            self._pictures += pictures
             if not self._working:
+                with reporting("the batcher", "start its thread"):
+                    self._engine.submit(self._work)
                 self._working = True
-                self._engine.submit(self._work)
+            self._pictures += pictures
 
     def _forget(self, gone: Callable[[_Picture], bool]) -> None:
         with self._lock:

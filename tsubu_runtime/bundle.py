@@ -4,6 +4,8 @@ import hashlib
 import json
 import math
 import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -12,12 +14,13 @@ import xxhash
 from pydantic import ValidationError
 
 from tsubu_runtime.errors import BundleError, NewerFormat
-from tsubu_runtime.manifest import FORMAT, KIND, MANIFEST, File, Manifest, Stage, Table, Target
+from tsubu_runtime.files import CheckedFile, Reader
+from tsubu_runtime.manifest import FORMAT, KIND, MANIFEST, MAX_BYTES, File, Manifest, Stage, Table, Target
+from tsubu_runtime.remedies import MEND
 from tsubu_runtime.text import Tokenizer
 
 _STORAGE = {"float32": "<f4", "bfloat16": "<u2", "int32": "<i4"}
 _BLANK_SEAL = "0" * 32
-_MEND = "copy the bundle again, or rebuild it with `tsubu-export build`"
 
 
 def describe_file(path: Path) -> File:
@@ -62,7 +65,10 @@ def _was_edited(text: bytes, seal: object) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        text = path.read_bytes()
+        with path.open("rb") as stream:
+            text = stream.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"it is past the limit of {MAX_BYTES // 2**20} MiB")
         data = json.loads(text)
     except (FileNotFoundError, NotADirectoryError):
         raise BundleError(
@@ -71,7 +77,7 @@ def read_manifest(folder: Path) -> Manifest:
     except OSError as error:
         raise BundleError(f"{path} can't be read: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise BundleError(f"{path} is damaged ({error}); {_MEND}") from error
+        raise BundleError(f"{path} is damaged ({error}); {MEND}") from error
     if not isinstance(data, dict) or data.get("kind") != KIND:
         raise BundleError(f"{path} is not a tsubu manifest; name a folder that `tsubu-export build` wrote")
     if isinstance(data.get("format"), int) and data["format"] > FORMAT:
@@ -81,9 +87,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = Manifest.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_input=False)[0]
+        place = ".".join(map(str, first["loc"]))[:200] or "its top"
         problem = "a path must stay inside the bundle" if first["type"] == "string_pattern_mismatch" else first["msg"]
-        raise BundleError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {problem}; {_MEND}") from None
+        raise BundleError(f"{path} is damaged at {place}: {problem.removeprefix('Value error, ')}; {MEND}") from None
     if _was_edited(text, data.get("seal")):  # what the build verified is not what is here now
         targets = tuple(target.model_copy(update={"verified_on": ()}) for target in manifest.targets)
         return manifest.model_copy(update={"targets": targets})
@@ -93,40 +100,69 @@ def read_manifest(folder: Path) -> Manifest:
 class Bundle:
     def __init__(self, folder: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
         """A build passes the manifest that it has not published yet."""
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (never raises)
         self.manifest = manifest or read_manifest(self.folder)
-        self._checked: set[str] = set()
+        self._checked: dict[str, CheckedFile] = {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.file(self.manifest.tokenizer), self.manifest.eos_id)
+        with self.loading([self.manifest.tokenizer]) as (path,):
+            try:
+                return Tokenizer(path, self.manifest.eos_id)
+            except ValueError as error:
+                raise self.damaged(f"{path.name} is no tokenizer ({error})") from error
+
+    def damaged(self, problem: str) -> BundleError:
+        return BundleError(f"{self.folder / MANIFEST} is damaged: {problem}; {MEND}")
 
     def file(self, name: str) -> Path:
-        path, expected = self.folder / name, self.manifest.files.get(name)
-        if name in self._checked:
-            return path
-        if expected is None:
-            raise BundleError(f"{self.folder / MANIFEST} is damaged: it has no checksum for {name}; {_MEND}")
-        try:
-            if (size := path.stat().st_size) != expected.size:
-                raise BundleError(f"{path} is damaged: it has {size} bytes, not {expected.size}; {_MEND}")
-            if describe_file(path) != expected:
-                raise BundleError(f"{path} is damaged: its checksum differs from the manifest's; {_MEND}")
-        except OSError as error:
-            raise BundleError(f"{path} can't be read ({error.strerror}); {_MEND}") from error
-        self._checked.add(name)
-        return path
+        if name not in self.manifest.files:
+            raise self.damaged(f"it has no checksum for {name}")
+        if name not in self._checked or self._checked[name].touched():
+            self._checked[name] = CheckedFile(self.folder / name, self.manifest.files[name])
+        return self._checked[name].path
 
     def stage(self, target: Target, stage: Stage) -> Path:
         main, *_ = map(self.file, target.stages[stage])
         return main
 
+    @contextmanager
+    def loading(self, names: Sequence[str]) -> Iterator[list[Path]]:
+        """For a library that reads files by their paths. Whatever it makes of one that changes meanwhile is void."""
+        paths = list(map(self.file, names))
+        checked = [self._checked[name] for name in names]
+        try:
+            yield paths
+        finally:
+            for file in checked:
+                if file.touched():
+                    raise file.changed()
+
     def table(self, table: Table) -> np.ndarray:
-        """A read-only view of the file. BF16 comes as its bit patterns; see `widen`."""
-        path, dtype = self.file(table.file), np.dtype(_STORAGE[table.dtype])
+        """A read-only copy. BF16 comes as its bit patterns; see `widen`."""
+        reader, dtype = self._open(table)
+        return reader.read(table.offset, dtype, math.prod(table.shape)).reshape(table.shape)
+
+    def rows(self, table: Table) -> Callable[[Sequence[int]], np.ndarray]:
+        """Looks rows up in a table that stays in its file."""
+        (reader, dtype), (count, width) = self._open(table), table.shape
+        too_short = str(self.damaged(f"a table in {table.file} has only {count} rows"))
+
+        def look_up(rows: Sequence[int]) -> np.ndarray:
+            if max(rows) >= count:
+                raise BundleError(too_short)
+            return np.stack([reader.read(table.offset + row * width * dtype.itemsize, dtype, width) for row in rows])
+
+        return look_up
+
+    def _open(self, table: Table) -> tuple[Reader, np.dtype]:
+        self.file(table.file)
+        dtype = np.dtype(_STORAGE[table.dtype])
+        if table.offset % dtype.itemsize:
+            raise self.damaged(f"a table in {table.file} is not aligned")
         if table.offset + math.prod(table.shape) * dtype.itemsize > self.manifest.files[table.file].size:
-            raise BundleError(f"{self.folder / MANIFEST} is damaged: a table overruns {table.file}; {_MEND}")
-        return np.asarray(np.memmap(path, dtype, "r", table.offset, table.shape))
+            raise self.damaged(f"a table overruns {table.file}")
+        return Reader(self._checked[table.file]), dtype
 
     def tables(self, tables: dict[str, Table]) -> dict[str, np.ndarray]:
         return {name: self.table(table) for name, table in tables.items()}

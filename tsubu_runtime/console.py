@@ -9,8 +9,15 @@ from rich.console import Console
 
 from tsubu_runtime import __version__
 from tsubu_runtime.errors import TsubuError
+from tsubu_runtime.failures import reporting_memory
+
+_INTERRUPTED = 130
 
 errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Interrupted(Exception):
+    """Ctrl-C, with what was done by then."""
 
 
 class _Warnings(logging.Handler):
@@ -40,7 +47,13 @@ def make_app() -> typer.Typer:
 def launch(app: typer.Typer) -> None:
     logging.getLogger("tsubu").addHandler(_Warnings(logging.WARNING))
     try:
-        status = app(standalone_mode=False)
+        with reporting_memory():
+            status = app(standalone_mode=False)
+        if status == _INTERRUPTED:  # Typer has caught Ctrl-C
+            raise Interrupted
+    except Interrupted as interrupt:
+        errors.print(f"interrupted: {interrupt}" if interrupt.args else "interrupted", style="yellow")
+        status = _INTERRUPTED
     except (TsubuError, OSError) as error:
         errors.print(f"error: {' '.join(str(error).split())}", style="red")
         status = 1

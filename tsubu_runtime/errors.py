@@ -26,6 +26,10 @@ class BackendError(TsubuError):
     """A back end can't run here, or its results are wrong."""
 
 
+class OutOfMemory(BackendError):
+    """The machine, its GPU or a limit on the process has too little."""
+
+
 class NumericalError(TsubuError):
     """A stage produced NaN or infinity."""
 

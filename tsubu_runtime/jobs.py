@@ -11,8 +11,10 @@ import numpy as np
 
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import RequestError
+from tsubu_runtime.failures import reporting_memory
 from tsubu_runtime.framing import Framing
 from tsubu_runtime.manifest import PATCH, Size
+from tsubu_runtime.signatures import refuses_other_arguments
 from tsubu_runtime.text import Prompt
 
 MAX_SEED = 2**64 - 1
@@ -46,9 +48,10 @@ def format_sizes(sizes: Sequence[Size]) -> str:
     return ", ".join(f"{width}x{height}" for width, height in sizes)
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
+def whole_number(name: str, value: Any, low: int, high: int, label: str | None = None) -> int:
+    """`label` stands for the argument's name in the message, where the interfaces spell that differently."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise RequestError(f"{name} must be a whole number from {low} to {high}, not {_shown(value)}")
+        raise RequestError(f"{label or name} must be a whole number from {low} to {high}, not {_shown(value)}", name)
     return int(value)
 
 
@@ -68,6 +71,8 @@ class Planner:
         self._channels, self._rounding = manifest.boundary_mean.shape[0], manifest.size_rounding
         self.sizes = [(bucket.width, bucket.height) for bucket in manifest.buckets]
 
+    @refuses_other_arguments
+    @reporting_memory()
     def __call__(
         self,
         prompt: str | Sequence[str],
@@ -85,50 +90,64 @@ class Planner:
         latents: np.ndarray | None = None,
     ) -> list[Job]:
         limits = self._limits
-        copies = whole_number("the number of images", num_images_per_prompt, 1, limits.max_images)
+        copies = whole_number(
+            "num_images_per_prompt", num_images_per_prompt, 1, limits.max_images, "the number of images"
+        )
         prompts = _texts("prompt", prompt)
         negatives = _texts("negative_prompt", "" if negative_prompt is None else negative_prompt)
         if len(negatives) not in (1, len(prompts)):
             raise RequestError(
-                f"there are {len(negatives)} negative prompts; give one, or {len(prompts)}: one a prompt"
+                f"there are {len(negatives)} negative prompts; give one, or {len(prompts)}: one a prompt",
+                "negative_prompt",
             )
         count = len(prompts) * copies
         if count > limits.max_images:
-            raise RequestError(f"{count} images is past the limit of {limits.max_images} a call; split the call")
-        steps = whole_number("steps", num_inference_steps, limits.min_steps, limits.max_steps)
+            raise RequestError(
+                f"{count} images is past the limit of {limits.max_images} a call; split the call",
+                "num_images_per_prompt" if copies > 1 else "prompt",
+            )
+        steps = whole_number("num_inference_steps", num_inference_steps, limits.min_steps, limits.max_steps, "steps")
         guidance = self._guidance(guidance_scale)
         if not isinstance(sampler, str) or sampler.lower() not in self._samplers:
-            raise RequestError(f"there is no sampler {_shown(sampler)}; choose from {', '.join(self._samplers)}")
+            raise RequestError(
+                f"there is no sampler {_shown(sampler)}; choose from {', '.join(self._samplers)}", "sampler"
+            )
         first = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0, MAX_SEED - count + 1)
         framing = self._framing(width, height, original_size, crops_coords_top_left)
         starts = [None] * count if latents is None else self._latents(latents, count, framing)
 
-        texts = {text: self.tokenize(text) for text in {*prompts, *negatives}}
+        texts = {text: self.tokenize(text) for text in set(prompts)}
+        texts |= {text: self.tokenize(text, "negative_prompt") for text in set(negatives) - texts.keys()}
         pairs = zip(prompts, negatives * (len(prompts) // len(negatives)), strict=True)
         rows = [(texts[text], texts[negative]) for text, negative in pairs for _ in range(copies)]
         return [
             Job(*row, framing, steps, sampler.lower(), guidance, first + i, starts[i]) for i, row in enumerate(rows)
         ]
 
-    def tokenize(self, text: str) -> Prompt:
+    def tokenize(self, text: str, argument: str = "prompt") -> Prompt:
         if len(text) > (limit := self._limits.max_prompt_characters):
-            raise RequestError(f"a prompt has {len(text)} characters, past the limit of {limit}; shorten it")
+            raise RequestError(f"a prompt has {len(text)} characters, past the limit of {limit}; shorten it", argument)
         if re.search("[\ud800-\udfff]", text):
-            raise RequestError("a prompt holds bytes that are not valid Unicode text; pass it as UTF-8")
+            raise RequestError("a prompt holds bytes that are not valid Unicode text; pass it as UTF-8", argument)
         return self._tokenizer(text)
 
     def _guidance(self, value: Any) -> float:
         high = self._limits.max_guidance
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value <= high and not value < 0):
-            raise RequestError(f"the guidance scale must be a number from 0 to {high:g}, not {_shown(value)}")
+            raise RequestError(
+                f"the guidance scale must be a number from 0 to {high:g}, not {_shown(value)}", "guidance_scale"
+            )
         return float(value)
 
     def _framing(self, width: Any, height: Any, original: Any, corner: Any) -> Framing:
         side = self._limits.max_original_side
+        at_fault = "height" if width is None else "width"
         width = self.sizes[0][0] if width is None else whole_number("width", width, 1, side)
         height = self.sizes[0][1] if height is None else whole_number("height", height, 1, side)
         if (width, height) not in self.sizes:
-            raise RequestError(f"this bundle has no {width}x{height} bucket; choose from {format_sizes(self.sizes)}")
+            raise RequestError(
+                f"this bundle has no {width}x{height} bucket; choose from {format_sizes(self.sizes)}", at_fault
+            )
         tall, wide = (height, width) if original is None else _pair("original_size", original, 1, side)
         top, left = _pair("crops_coords_top_left", corner, 0, side)
         framing = Framing(width, height, wide, tall, left, top, self._rounding)
@@ -136,7 +155,8 @@ class Planner:
         if left > across or top > down:
             raise RequestError(
                 f"a crop at top {top}, left {left} leaves the original: resized to cover {width}x{height}, it allows "
-                f"top {down}, left {across} at most. Give an original_size of another shape, or a smaller offset"
+                f"top {down}, left {across} at most. Give an original_size of another shape, or a smaller offset",
+                "crops_coords_top_left",
             )
         return framing
 
@@ -146,22 +166,22 @@ class Planner:
             with np.errstate(over="ignore"):
                 array = np.asarray(latents).astype(np.float32, order="C", casting="same_kind")
         except (TypeError, ValueError, RuntimeError) as error:
-            raise RequestError(f"latents must be an array of real numbers with shape {shape}") from error
+            raise RequestError(f"latents must be an array of real numbers with shape {shape}", "latents") from error
         if array.shape != shape:
-            raise RequestError(f"latents has shape {array.shape}, but this call needs {shape}")
+            raise RequestError(f"latents has shape {array.shape}, but this call needs {shape}", "latents")
         if not np.abs(array).max() <= 1000:
-            raise RequestError("latents holds NaN or values past 1000; pass standard normal noise")
+            raise RequestError("latents holds NaN or values past 1000; pass standard normal noise", "latents")
         return array
 
 
 def _texts(name: str, value: Any) -> list[str]:
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not texts or not all(isinstance(text, str) for text in texts):
-        raise RequestError(f"{name} must be a string or a non-empty list of strings, not {_shown(value)}")
+        raise RequestError(f"{name} must be a string or a non-empty list of strings, not {_shown(value)}", name)
     return list(texts)
 
 
 def _pair(name: str, value: Any, low: int, high: int) -> tuple[int, int]:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        raise RequestError(f"{name} must be a pair, the vertical value first, not {_shown(value)}")
+        raise RequestError(f"{name} must be a pair, the vertical value first, not {_shown(value)}", name)
     return whole_number(name, value[0], low, high), whole_number(name, value[1], low, high)

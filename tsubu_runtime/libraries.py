@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from tsubu_runtime.errors import BackendError
+from tsubu_runtime.failures import reporting
 
 TENSORRTS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 _CONVERTER = "openvino.tools.ovc"
@@ -16,10 +17,12 @@ _importing = threading.Lock()
 
 
 def require(module: str, extra: str) -> Any:
-    try:
+    return _load(module, f"Install tsubu's `{extra}` extra")
+
+
+def _load(module: str, remedy: str) -> Any:
+    with reporting("Python", f"import {module}", remedy):
         return importlib.import_module(module)
-    except ImportError as error:
-        raise BackendError(f"{module} can't be imported ({error}); install tsubu's `{extra}` extra") from error
 
 
 def onnxruntime(extra: str = "cpu") -> Any:
@@ -37,13 +40,13 @@ def openvino() -> Any:
             return sys.modules["openvino"]
         sys.modules[_CONVERTER] = None  # type: ignore[assignment]
         try:
-            return require("openvino", "cpu")
+            return _load("openvino", "Install tsubu's `cpu` extra, or beside its `gpu` extra `pip install openvino`")
         finally:
             del sys.modules[_CONVERTER]
 
 
 def cuda_driver() -> Any:
-    return require("cuda.bindings.driver", "gpu")
+    return _load("cuda.bindings.driver", "Install tsubu's `rtx` extra for tensorrt, or its `gpu` extra for cuda")
 
 
 def tensorrt() -> Any:
@@ -51,7 +54,9 @@ def tensorrt() -> Any:
     name = os.environ.get("TSUBU_TENSORRT") or ("tensorrt" if find_spec("tensorrt") else "tensorrt_rtx")
     if name not in TENSORRTS:
         raise BackendError(f"TSUBU_TENSORRT is {name!r}; set it to {' or '.join(TENSORRTS)}, or unset it")
-    return require(name, "rtx")
+    if name == "tensorrt":
+        return _load(name, "Run `pip install tensorrt cuda-bindings`")
+    return _load(name, "Install tsubu's `rtx` extra, or for TensorRT itself `pip install tensorrt cuda-bindings`")
 
 
 def packages() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
 
 MANIFEST = "manifest.json"
 KIND = "tsubu-bundle"
@@ -15,7 +15,15 @@ BackendName = Literal["tensorrt", "cuda", "openvino", "cpu"]
 Precision = Literal["fp32", "fp16", "bf16"]
 SizeRounding = Literal["float64", "float32", "float16", "bfloat16"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
+
+MAX_BYTES = 2**20
+"""Of the manifest's file. That of a real bundle has under a tenth of this."""
+
+# The upper ends are those of the C++ runtime's types.
+PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63)]
 
 Size = tuple[PositiveInt, PositiveInt]
 """(width, height) in pixels."""
@@ -39,7 +47,13 @@ class Table(Record):
     file: BundlePath
     offset: NonNegativeInt
     dtype: Literal["float32", "bfloat16", "int32"]
-    shape: tuple[PositiveInt, ...]
+    shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=8), FailFast()]
+
+    def require(self, name: str, dtype: str, *shape: int) -> None:
+        """An axis of -1 may have any length."""
+        fits = len(shape) == len(self.shape) and all(n in (-1, m) for n, m in zip(shape, self.shape, strict=True))
+        if self.dtype != dtype or not fits:
+            raise ValueError(f"the type or shape of {name} doesn't fit")
 
 
 class Sampler(Record):
@@ -49,6 +63,12 @@ class Sampler(Record):
     rows: Table
     starts: Table
 
+    @model_validator(mode="after")
+    def _tables_fit(self) -> Self:
+        self.rows.require("rows", "float32", -1, 7)
+        self.starts.require("starts", "int32", -1)
+        return self
+
 
 class Bucket(Record):
     width: PositiveInt
@@ -56,14 +76,22 @@ class Bucket(Record):
     cos: Table
     sin: Table
 
+    @model_validator(mode="after")
+    def _tables_fit(self) -> Self:
+        if self.width % PATCH or self.height % PATCH:
+            raise ValueError(f"its sides must be multiples of {PATCH}")
+        self.cos.require("cos", "float32", 1, 1, self.width * self.height // PATCH**2, -1)
+        self.sin.require("sin", "float32", *self.cos.shape)
+        return self
+
 
 class Limits(Record):
-    max_batch: PositiveInt
+    max_batch: Annotated[int, Field(ge=1, le=2**16)]
     min_steps: PositiveInt = 2
-    max_steps: PositiveInt = 250
+    max_steps: Annotated[int, Field(ge=1, le=2**14)] = 250
     max_guidance: float = 100.0
-    max_prompt_characters: PositiveInt = 20_000
-    max_images: PositiveInt = 10_000
+    max_prompt_characters: Annotated[int, Field(ge=1, le=2**24)] = 20_000
+    max_images: Annotated[int, Field(ge=1, le=2**16)] = 10_000
     max_original_side: PositiveInt = 65_536
 
 
@@ -80,10 +108,10 @@ class Target(Record):
 
     backend: BackendName
     precision: Precision
-    stages: dict[Stage, tuple[BundlePath, ...]]
+    stages: dict[Stage, Annotated[tuple[BundlePath, ...], FailFast()]]
     """The file to load, then the files that it refers to."""
     engine: Engine | None = None
-    verified_on: tuple[str, ...] = ()
+    verified_on: Annotated[tuple[str, ...], FailFast()] = ()
     """Fingerprints under which the build checked it. Anywhere else the runtime checks the probes first."""
 
 
@@ -96,6 +124,12 @@ class Probe(Record):
     outputs: dict[str, Table]
     limits: dict[Precision, dict[str, float]]
     """The largest relative L2 distance allowed for each output."""
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        if not all(name in self.limits and self.limits[name].keys() <= self.outputs.keys() for name in PRECISIONS):
+            raise ValueError("it needs limits for each precision, and an output for each limit")
+        return self
 
 
 class Call(Record):
@@ -138,14 +172,14 @@ class Manifest(Record):
     embeddings: Table
     empty_hidden: Table
     boundary_mean: Table
-    buckets: Annotated[tuple[Bucket, ...], Field(min_length=1)]
+    buckets: Annotated[tuple[Bucket, ...], Field(min_length=1), FailFast()]
     """The first is the default."""
     samplers: dict[str, Sampler]
     size_rounding: SizeRounding = "float64"
-    targets: Annotated[tuple[Target, ...], Field(min_length=1)]
+    targets: Annotated[tuple[Target, ...], Field(min_length=1), FailFast()]
     """Fastest first."""
-    probes: Annotated[tuple[Probe, ...], Field(min_length=1)]
-    calls: tuple[Call, ...] = ()
+    probes: Annotated[tuple[Probe, ...], Field(min_length=1), FailFast()]
+    calls: Annotated[tuple[Call, ...], FailFast()] = ()
     files: dict[BundlePath, File]
 
     @model_validator(mode="after")
@@ -153,4 +187,13 @@ class Manifest(Record):
         for target in self.targets:
             if not all(target.stages.get(stage) for stage in STAGES):
                 raise ValueError(f"the {target.backend} target lacks a stage")
+        return self
+
+    @model_validator(mode="after")
+    def _tables_fit(self) -> Self:
+        self.embeddings.require("embeddings", "bfloat16", -1, -1)
+        self.empty_hidden.require("empty_hidden", "float32", 1, self.embeddings.shape[1])
+        self.boundary_mean.require("boundary_mean", "float32", -1)
+        if self.eos_id >= self.embeddings.shape[0]:
+            raise ValueError("eos_id has no embedding")
         return self

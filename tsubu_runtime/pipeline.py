@@ -12,19 +12,23 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from tsubu_runtime import png
+from tsubu_runtime import forks, png
 from tsubu_runtime.backends import Backend
 from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.errors import Cancelled, RequestError
-from tsubu_runtime.jobs import Job, Planner
+from tsubu_runtime.errors import BackendError, Cancelled, RequestError
+from tsubu_runtime.failures import reporting_memory
+from tsubu_runtime.jobs import Job, Planner, whole_number
 from tsubu_runtime.manifest import MAX_TOKENS, Stage
 from tsubu_runtime.rows import Rows, from_patches
 from tsubu_runtime.selection import choose_backend
+from tsubu_runtime.signatures import refuses_other_arguments
 from tsubu_runtime.stages import Encoded, Stages
 
 OutputType = Literal["pil", "np", "latent"]
 Callback = Callable[[int, int], object]
 """Called with the steps done and the total. Returning False cancels."""
+
+MAX_THREADS = 1024
 
 logger = logging.getLogger("tsubu")
 
@@ -50,40 +54,70 @@ class Output:
 class Pipeline:
     """A loaded bundle. Threads may share it; their batches take turns."""
 
-    def __init__(self, bundle: str | os.PathLike[str] | Bundle, backend: str | Backend = "auto") -> None:
+    @reporting_memory()
+    def __init__(
+        self, bundle: str | os.PathLike[str] | Bundle, backend: str | Backend = "auto", threads: int | None = None
+    ) -> None:
+        """`threads` is the most cores to use. The default is all that the process's affinity and quota allow."""
+        if not isinstance(bundle, str | os.PathLike | Bundle):
+            raise RequestError(f"bundle must be the path of a folder, not {type(bundle).__name__}", "bundle")
+        threads = None if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
         bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
         self.manifest = bundle.manifest
         self.plan = Planner(bundle)
         """Takes the arguments of a call, and gives its checked jobs without running them."""
-        chosen = backend if isinstance(backend, Backend) else choose_backend(bundle, backend)
+        chosen = backend if isinstance(backend, Backend) else choose_backend(bundle, backend, threads)
         self.backend, self.precision, self.device = chosen.name, chosen.precision, chosen.device
+        self._process = os.getpid()
         self._stages: Stages | None = Stages(bundle, chosen)
         self._lock = threading.Lock()
         self._holder: int | None = None
 
+    @refuses_other_arguments
     def __call__(
         self,
         prompt: str | Sequence[str],
         negative_prompt: str | Sequence[str] | None = "",
         *,
+        width: int | None = None,
+        height: int | None = None,
+        num_inference_steps: int = 28,
+        guidance_scale: float = 4.0,
+        seed: int | None = None,
+        num_images_per_prompt: int = 1,
+        sampler: str = "heun",
+        original_size: tuple[int, int] | None = None,
+        crops_coords_top_left: tuple[int, int] = (0, 0),
+        latents: np.ndarray | None = None,
         output_type: OutputType = "pil",
         callback: Callback | None = None,
-        **settings: Any,
     ) -> Output:
-        """Makes pictures. Image i uses `seed + i`.
-
-        The settings are `width`, `height`, `num_inference_steps`, `guidance_scale`, `seed`, `num_images_per_prompt`,
-        `sampler`, `original_size`, `crops_coords_top_left` and `latents`.
-        """
-        jobs = self.plan(prompt, negative_prompt, **settings)
+        """Makes pictures. Image i uses `seed + i`. Pairs have the vertical value first, as in SDXL."""
+        jobs = self.plan(
+            prompt,
+            negative_prompt,
+            width=width,
+            height=height,
+            num_inference_steps=num_inference_steps,
+            guidance_scale=guidance_scale,
+            seed=seed,
+            num_images_per_prompt=num_images_per_prompt,
+            sampler=sampler,
+            original_size=original_size,
+            crops_coords_top_left=crops_coords_top_left,
+            latents=latents,
+        )
         if dropped := max(max(job.prompt.dropped, job.negative_prompt.dropped) for job in jobs):
             logger.warning("a prompt is truncated to %d tokens; %d were cut off", MAX_TOKENS - 1, dropped)
         return self.run(jobs, output_type, callback)
 
+    @reporting_memory()
     def run(self, jobs: Sequence[Job], output_type: OutputType = "pil", callback: Callback | None = None) -> Output:
         """Runs jobs of one size from `plan`."""
         if len({job.batch_key[:2] for job in jobs}) != 1:
             raise RequestError("`run` needs at least one job, and all of one size; `stream` takes any")
+        if not (callback is None or callable(callback)):
+            raise RequestError("callback must be a function of the steps done and their total", "callback")
         total, done = sum(batch[0].steps for batch in self._batches(jobs)), itertools.count(1)
 
         def after_step() -> None:
@@ -100,11 +134,11 @@ class Pipeline:
     ) -> Iterator[Output]:
         """Gives one output for each batch, so any number of jobs runs in flat memory."""
         if output_type not in get_args(OutputType):
-            raise RequestError(f"there is no output_type {output_type!r}; choose from pil, np, latent")
+            raise RequestError(f"there is no output_type {output_type!r}; choose from pil, np, latent", "output_type")
         encoded: Encoded = {}
         for batch in self._batches(jobs):
             clock, rows = _Clock(), Rows.of(batch)
-            with self._turn() as stages:
+            with reporting_memory(), self._turn() as stages:
                 with clock("encoder"):
                     encoded = stages.encode(rows.texts, encoded)
                 with clock("conditioner"):
@@ -113,18 +147,31 @@ class Pipeline:
                     patches = stages.sample(batch, conditions, after_step)
                 with clock("decoder"):
                     arrays = from_patches(patches) if output_type == "latent" else list(map(stages.decode, patches))
-            if output_type == "pil":
-                images: Any = [png.to_image(a, self.parameters(job)) for a, job in zip(arrays, batch, strict=True)]
-            else:
-                images = np.asarray(arrays)
+            with reporting_memory():
+                if output_type == "pil":
+                    images: Any = [png.to_image(a, self.parameters(job)) for a, job in zip(arrays, batch, strict=True)]
+                else:
+                    images = np.asarray(arrays)
             yield Output(images, batch, dict(clock.seconds))
 
     def parameters(self, job: Job) -> str:
         """The text that a job's PNG carries."""
         return png.parameters(job, self.manifest)
 
+    @property
+    def inherited(self) -> bool:
+        """Whether it was opened before this process forked. It can then plan, but not run."""
+        return self._process != os.getpid()
+
+    def require_own_process(self) -> None:
+        """Call it before taking any lock: a thread that the fork left behind may hold that."""
+        if self.inherited:
+            raise BackendError(f"this pipeline was opened before the process forked; {forks.REMEDY}")
+
     def close(self) -> None:
         """Waits for the batch in progress, then frees the engines."""
+        if self.inherited:
+            return
         with self._exclusive():
             if self._stages:
                 self._stages.backend.close()
@@ -143,8 +190,11 @@ class Pipeline:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
+        self.require_own_process()
         if self._holder == threading.get_ident():
-            raise RequestError("a callback can't call or close its own pipeline; return False from it to cancel")
+            raise RequestError(
+                "a callback can't call or close its own pipeline; return False from it to cancel", "callback"
+            )
         with self._lock:
             self._holder = threading.get_ident()
             try:

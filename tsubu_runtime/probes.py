@@ -11,9 +11,10 @@ import platformdirs
 
 from tsubu_runtime.backends import Backend
 from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.errors import BackendError, BundleError, NumericalError, RequestError
+from tsubu_runtime.errors import BackendError, NumericalError, RequestError
 from tsubu_runtime.jobs import Job, Planner
-from tsubu_runtime.manifest import MANIFEST, Call, Target
+from tsubu_runtime.manifest import Call, Target
+from tsubu_runtime.remedies import build_here
 from tsubu_runtime.rows import Rows
 from tsubu_runtime.stages import Stages
 
@@ -49,9 +50,7 @@ def run_calls(bundle: Bundle, backend: Backend) -> Iterator[Comparison]:
     try:
         planned = [(_job(plan, call), call) for call in bundle.manifest.calls]
     except RequestError as error:
-        raise BundleError(
-            f"{bundle.folder / MANIFEST} is damaged: it refuses its own check ({error}); copy the bundle again"
-        ) from None
+        raise bundle.damaged(f"it refuses its own check ({error})") from None
     for _, alike in itertools.groupby(planned, lambda pair: pair[0].batch_key):
         while batch := list(itertools.islice(alike, bundle.manifest.limits.max_batch)):
             jobs, calls = zip(*batch, strict=True)
@@ -94,8 +93,8 @@ def check_once(bundle: Bundle, target: Target, backend: Backend) -> None:
         if found > limit:
             raise BackendError(
                 f"the {stage} stage is wrong on {backend.fingerprint}: its {output} ({label}) is "
-                f"{found:.1e} from PyTorch's, past the limit of {limit:.1e}. Run `tsubu-export build` on this "
-                "machine, or choose another back end"
+                f"{found:.1e} from PyTorch's, past the limit of {limit:.1e}. "
+                f"{build_here(bundle.folder, bundle.manifest, backend.name)}, or choose another back end"
             )
     with contextlib.suppress(OSError):  # with no writable cache, the next load checks again
         receipt.parent.mkdir(parents=True, exist_ok=True)

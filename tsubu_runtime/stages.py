@@ -23,17 +23,21 @@ class Stages:
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         manifest, table = bundle.manifest, bundle.table
         self.backend = backend
-        self._embeddings = table(manifest.embeddings)
+        self._embeddings = bundle.rows(manifest.embeddings)
         self._empty: Encoded = {(manifest.eos_id,): table(manifest.empty_hidden)}
         self._mean = table(manifest.boundary_mean)
         self._samplers = {name: (table(entry.rows), table(entry.starts)) for name, entry in manifest.samplers.items()}
         self._rope = {(b.width, b.height): {"cos": table(b.cos), "sin": table(b.sin)} for b in manifest.buckets}
+        for name, (rows, starts) in self._samplers.items():
+            for steps in range(manifest.limits.min_steps, manifest.limits.max_steps + 1):
+                if steps + 1 >= len(starts) or not 0 <= int(starts[steps]) < int(starts[steps + 1]) - 1 < len(rows):
+                    raise bundle.damaged(f"{name} has no schedule for {steps} steps")
 
     def encode(self, prompts: Iterable[Prompt], known: Encoded) -> Encoded:
         """Runs the encoder on the prompts that are neither empty nor `known`."""
         wanted, found = dict.fromkeys(prompt.ids for prompt in prompts), {**known, **self._empty}
         if missing := [ids for ids in wanted if ids not in found]:
-            embeddings = pad([widen(self._embeddings[list(ids)]) for ids in missing])
+            embeddings = pad([widen(self._embeddings(ids)) for ids in missing])
             hidden = self.backend.run("encoder", {"embeddings": embeddings})["hidden"]
             found |= {ids: state[: len(ids)] for ids, state in zip(missing, hidden, strict=True)}
             self._require_finite("encoder", [found[ids] for ids in missing])
@@ -81,7 +85,7 @@ class Stages:
         if not all(np.isfinite(array).all() for array in arrays):
             backend = self.backend
             remedy = (
-                "rebuild with `--precision bf16`, which has FP32's range"
+                "repeat the command that built the bundle with `--precision bf16`, which has FP32's range"
                 if backend.precision == "fp16"
                 else "check the bundle with `tsubu-export verify`"
             )

@@ -8,7 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from tsubu_runtime import forks
 from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.cores import usable_cores
 from tsubu_runtime.manifest import BackendName, Precision, Stage, Target
 
 Arrays = dict[str, np.ndarray]
@@ -33,11 +35,15 @@ class Backend(ABC):
 
     name: ClassVar[BackendName]
 
-    def __init__(self, bundle: Bundle, target: Target) -> None:
+    def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         """Subclasses load the stages, and raise `BackendError` when they can't."""
         self.support = self.detect()
         self.device = self.support.device
         self.precision = target.precision
+        cores = usable_cores()
+        self.threads = min(threads or cores, cores)
+        """The most that may work at once."""
+        forks.never_free_in_a_child(self)
 
     @classmethod
     @abstractmethod

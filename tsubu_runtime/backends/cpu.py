@@ -7,6 +7,7 @@ from tsubu_runtime import libraries
 from tsubu_runtime.backends import Arrays, Backend, Support
 from tsubu_runtime.backends.sessions import open_session, run_session, session_options
 from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.failures import reporting
 from tsubu_runtime.manifest import STAGES, Stage, Target
 
 
@@ -17,19 +18,19 @@ class Cpu(Backend):
     def detect(cls) -> Support:
         return Support(f"ONNX Runtime {libraries.onnxruntime().__version__}", f"{platform.machine()} CPU", ("fp32",))
 
-    def __init__(self, bundle: Bundle, target: Target) -> None:
-        super().__init__(bundle, target)
+    def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
+        super().__init__(bundle, target, threads)
         self._sessions: dict[Stage, Any] = {}
         for stage in STAGES:
-            options = session_options()
-            options.enable_mem_pattern = False  # it would take one more block for each shape
-            self._sessions[stage] = open_session(bundle.stage(target, stage), options, ["CPUExecutionProvider"])
+            options = session_options(self.threads)
+            self._sessions[stage] = open_session(bundle, target.stages[stage], options, ["CPUExecutionProvider"])
         self._releasing = libraries.onnxruntime().RunOptions()
         self._releasing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
     def run(self, stage: Stage, inputs: Arrays) -> Arrays:
         # An arena spares the page faults within a run, but only grows; so the stages that run once empty theirs.
-        return run_session(self._sessions[stage], inputs, None if stage == "step" else self._releasing)
+        with reporting("ONNX Runtime", f"run the {stage}", "Check the bundle with `tsubu-export verify`"):
+            return run_session(self._sessions[stage], inputs, None if stage == "step" else self._releasing)
 
     def close(self) -> None:
         self._sessions.clear()

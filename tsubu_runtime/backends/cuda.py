@@ -8,18 +8,19 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Iterator
 from ctypes import CDLL
 from typing import Any
 
 from tsubu_runtime import libraries
 from tsubu_runtime.backends import Arrays, Support
 from tsubu_runtime.backends.device import find_card
-from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor, rebuild_here
+from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor
 from tsubu_runtime.backends.sessions import open_session, run_session, session_options
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import BackendError
+from tsubu_runtime.failures import reporting
 from tsubu_runtime.manifest import STAGES, Stage, Target
+from tsubu_runtime.remedies import build_here
 
 PROVIDER = "CUDAExecutionProvider"
 REINSTALL = "run `pip uninstall -y onnxruntime onnxruntime-gpu`, then install tsubu's `gpu` extra"
@@ -40,7 +41,7 @@ class Cuda(GpuBackend):
 
     @classmethod
     def detect(cls) -> Support:
-        card, onnxruntime = find_card(), libraries.onnxruntime("gpu")
+        onnxruntime, card = libraries.onnxruntime("gpu"), find_card()
         library = f"ONNX Runtime {onnxruntime.__version__}"
         if PROVIDER not in onnxruntime.get_available_providers() or not onnxruntime.cuda_version:
             raise BackendError(f"this {library} is the CPU's; {REINSTALL}")
@@ -60,15 +61,13 @@ class Cuda(GpuBackend):
         if target.precision not in self.support.precisions:
             raise BackendError(
                 f"the graphs are {target.precision}, and {self.device} has {' and '.join(self.support.precisions)}. "
-                f"{rebuild_here(bundle, self.name)}"
+                f"{build_here(bundle.folder, bundle.manifest, self.name)}"
             )
         return _Sessions({stage: _open(bundle, target, stage, stream) for stage in STAGES})
 
 
 def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
-    options = session_options()
-    options.intra_op_num_threads = 1
-    options.enable_mem_pattern = False  # it would take one more block for each shape
+    options = session_options(threads=1)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     # This rewrite swallows the cast in front of a norm, and leaves a mix of types that has no BF16 kernel.
@@ -81,7 +80,7 @@ def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
     }
     if target.precision == "fp32":
         settings["sdpa_kernel"] = "16"  # plain products: the fused FP32 attention kernel is made of TF32 ones
-    session = open_session(bundle.stage(target, stage), options, [(PROVIDER, settings)])
+    session = open_session(bundle, target.stages[stage], options, [(PROVIDER, settings)])
     if PROVIDER not in session.get_providers():  # ONNX Runtime would carry on with the CPU
         raise BackendError(f"ONNX Runtime's CUDA provider did not start; {REINSTALL}")
     parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDER]
@@ -89,7 +88,7 @@ def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
     if on_host := on_host - (set() if stage == "step" else _SHAPE_ARITHMETIC):
         raise BackendError(
             f"ONNX Runtime would run the {stage}'s {', '.join(sorted(on_host))} on the CPU; upgrade onnxruntime-gpu. "
-            f"{rebuild_here(bundle, 'cuda')}"
+            f"{build_here(bundle.folder, bundle.manifest, 'cuda')}"
         )
     return session
 
@@ -129,14 +128,8 @@ class _Sessions(Library):
         self._sessions.clear()
 
 
-@contextlib.contextmanager
-def _running(stage: Stage) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-        raise BackendError(
-            f"ONNX Runtime can't run the {stage} on the GPU: {error}. `tsubu-export doctor` checks the install"
-        ) from error
+def _running(stage: Stage) -> contextlib.AbstractContextManager[None]:
+    return reporting("ONNX Runtime", f"run the {stage} on the GPU")
 
 
 BACKEND = Cuda

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tsubu_runtime import libraries
-from tsubu_runtime.errors import BackendError
+from tsubu_runtime import forks, libraries
+from tsubu_runtime.errors import BackendError, OutOfMemory
 
 _REMEDIES = {
     "CUDA_ERROR_NO_DEVICE": "there is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it; use a CPU back end",
@@ -45,16 +45,19 @@ def cuda(function: str, *arguments: Any) -> Any:
     status, *results = getattr(libraries.cuda_driver(), function)(*arguments)
     if int(status):
         remedy = _REMEDIES.get(status.name, "`tsubu-export doctor` checks the GPU")
-        raise BackendError(f"{function} failed with {status.name}: {remedy}")
+        kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else BackendError
+        raise kind(f"{function} failed with {status.name}: {remedy}")
     return results[0] if results else None
 
 
 def find_card() -> Card:
     """The first GPU that CUDA_VISIBLE_DEVICES leaves."""
+    forks.require_own("CUDA")
     try:
         cuda("cuInit", 0)
     except RuntimeError:  # cuda-bindings found no driver library
         raise BackendError("there is no NVIDIA driver; install it, or use a CPU back end") from None
+    forks.note_start("CUDA")
     device, attribute = cuda("cuDeviceGet", 0), libraries.cuda_driver().CUdevice_attribute
     major = cuda("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = cuda("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)

@@ -6,7 +6,6 @@ of its inputs, so nothing in the block has to survive between calls, and a graph
 
 import logging
 import math
-import shlex
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -21,6 +20,7 @@ from tsubu_runtime.backends import Arrays, Backend
 from tsubu_runtime.backends.device import Device, capability, on_card
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import BackendError
+from tsubu_runtime.failures import reporting
 from tsubu_runtime.manifest import Precision, Stage, Target
 
 CACHED_SHAPES = 16
@@ -190,23 +190,9 @@ def _describe(arrays: Arrays) -> dict[str, Tensor]:
     return {name: Tensor(arrays[name].shape, arrays[name].dtype) for name in sorted(arrays)}
 
 
-def rebuild_here(bundle: Bundle, backend: str) -> str:
-    model = bundle.manifest.model
-    words = ["--model", model.name]
-    for option in ("source", "revision", "snapshot", "vae", "vae_revision", "key_map"):
-        if value := model.source.get(option):
-            words += [f"--{option.replace('_', '-')}", str(value)]
-    if model.source.get("allow_missing_hashes"):
-        words.append("--allow-missing-hashes")
-    if sizes := model.source.get("buckets"):
-        words += ["--buckets", ",".join(f"{width}x{height}" for width, height in sizes)]
-    words += ["--max-batch", str(bundle.manifest.limits.max_batch), "--backend", backend, "--out", str(bundle.folder)]
-    return f"Rebuild on this machine with `tsubu-export build {shlex.join(words)}`"
-
-
 class GpuBackend(Backend):
-    def __init__(self, bundle: Bundle, target: Target) -> None:
-        super().__init__(bundle, target)
+    def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
+        super().__init__(bundle, target, threads)
         with _whole_gpu, on_card():
             self._runner = Runner(lambda stream: self.load(bundle, target, stream))
         self._close = weakref.finalize(self, self._runner.close)  # a pipeline that is dropped gives its memory back
@@ -221,7 +207,7 @@ class GpuBackend(Backend):
         return ("bf16", "fp16", "fp32") if capability(gpu_arch) >= 80 else ("fp16", "fp32")
 
     def run(self, stage: Stage, inputs: Arrays) -> Arrays:
-        with on_card():
+        with reporting(self.support.library, f"run the {stage}"), on_card():
             return self._runner.run(stage, inputs)
 
     def sample(

@@ -6,6 +6,7 @@ other's caches. Each is worth about a tenth of a step. A larger batch in one cal
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +28,11 @@ class _Layout(NamedTuple):
 
 
 class Step:
-    def __init__(self, model: Any, compile_lanes: Callable[[Any, int], list[Any]], weights: int, patches: int) -> None:
+    def __init__(
+        self, model: Any, compile_lanes: Callable[[Any, int], list[Any]], weights: int, patches: int, threads: int
+    ) -> None:
         """`weights` is the model's size in bytes, and `patches` that of the bucket to be ready for."""
-        self._model, self._compile = model, compile_lanes
+        self._model, self._compile, self._threads = model, compile_lanes, threads
         self._compiled: OrderedDict[_Layout, list[Any]] = OrderedDict()
         self._most = min(max(_KEPT_BYTES // weights, _LAYOUTS_IN_A_BATCH), 32)
         self._kept = 1  # so that this guess gives way when the first call wants another layout
@@ -44,6 +47,9 @@ class Step:
             results.append(self._alone(inputs, len(rows) - 1))
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
+    def discard_compiled(self) -> None:
+        self._compiled.clear()
+
     def _alone(self, inputs: Arrays, image: int) -> Arrays:
         """An image with no partner gives a lane to each of its rows. Both outputs are affine in the residual."""
         rows = dict.fromkeys([inputs["positive"][image], inputs["negative"][image]])
@@ -55,13 +61,10 @@ class Step:
         layouts = [_Layout(len(p["context"]), len(p["keys"]), p["state"].shape[1], len(pieces)) for p in pieces]
         requests = [self._requests(layout)[lane] for lane, layout in enumerate(layouts)]
         self._kept = self._most
-        try:
-            for request, piece in zip(requests, pieces, strict=True):
-                request.start_async(piece, share_inputs=False)
-        finally:
-            for request in requests:
-                request.wait()
-        return [named(request.results) for request in requests]
+        calls = list(zip(requests, pieces, strict=True))
+        if self._threads == 1:  # each layout has a thread of its own
+            return [infer([call])[0] for call in calls]
+        return infer(calls)
 
     def _requests(self, layout: _Layout) -> list[Any]:
         if layout not in self._compiled:
@@ -99,6 +102,18 @@ def _piece(inputs: Arrays, rows: np.ndarray) -> Arrays:
     }
 
 
-def named(outputs: Any) -> Arrays:
+def infer(calls: list[tuple[Any, Arrays]]) -> list[Arrays]:
+    """Runs requests side by side, on OpenVINO's threads. On the caller's it leaves state that hangs a forked child."""
+    try:
+        for request, inputs in calls:
+            request.start_async(inputs, share_inputs=False)
+    finally:
+        with ExitStack() as waits:  # for each, even when another has failed
+            for request, _ in calls:
+                waits.callback(request.wait)
+    return [_named(request.results) for request, _ in calls]
+
+
+def _named(outputs: Any) -> Arrays:
     """An output also inherits the names of nodes fused into it, which start with their operator's capital."""
     return {name: array for port, array in outputs.items() for name in port.names if name.islower()}

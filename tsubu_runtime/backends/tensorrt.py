@@ -17,10 +17,12 @@ import platformdirs
 from tsubu_runtime import libraries
 from tsubu_runtime.backends import Support
 from tsubu_runtime.backends.device import capability, find_card
-from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor, rebuild_here
+from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import BackendError
+from tsubu_runtime.interrupts import deferred_interrupt
 from tsubu_runtime.manifest import STAGES, Engine, Stage, Target
+from tsubu_runtime.remedies import build_here
 
 RTX = libraries.TENSORRTS["tensorrt_rtx"]
 _TUNED = ("step", "decoder")
@@ -29,7 +31,10 @@ _errors: deque[str] = deque(maxlen=8)
 
 @functools.cache
 def error_logger(trt: Any) -> Any:
-    """TensorRT says why a call failed only to a logger, and keeps the first that a process gives it."""
+    """TensorRT says why a call failed only to a logger, and keeps the first that a process gives it.
+
+    Any call may log, so make those that take long inside `deferred_interrupt`.
+    """
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
@@ -70,6 +75,7 @@ class TensorRt(GpuBackend):
 
     @classmethod
     def detect(cls) -> Support:
+        libraries.tensorrt()  # first, since its remedy installs all that this back end needs
         card = find_card()
         engine = engine_for(card.arch)
         library = f"{engine.library} {engine.version}"
@@ -79,14 +85,15 @@ class TensorRt(GpuBackend):
 
     def load(self, bundle: Bundle, target: Target, stream: int) -> Library:
         built, here = target.engine, engine_for(self.support.gpu_arch or "")
-        rebuild = rebuild_here(bundle, self.name)
+        rebuild = build_here(bundle.folder, bundle.manifest, self.name)
         if built != here:
             origin = f"{built.library} {built.version} on {built.gpu_arch}" if built else "an unnamed library"
             raise BackendError(
                 f"the engines are for {origin}, and this machine has {self.support.library} on {here.gpu_arch} "
                 f"({self.device}). {rebuild}"
             )
-        return _Engines(bundle, target, stream, rebuild)
+        with deferred_interrupt():
+            return _Engines(bundle, target, stream, rebuild)
 
 
 class _Kernels:
@@ -128,8 +135,8 @@ class _Context:
 
 
 class _Engine:
-    def __init__(self, trt: Any, stage: Stage, engine: Any, identity: str) -> None:
-        self._trt, self._stage, self._engine = trt, stage, engine
+    def __init__(self, trt: Any, stage: Stage, engine: Any, identity: str, rebuild: str) -> None:
+        self._trt, self._stage, self._engine, self._rebuild = trt, stage, engine, rebuild
         self._contexts: weakref.WeakSet[_Context] = weakref.WeakSet()
         self._shared: _Context | None = None
         self._kernels: _Kernels | None = None
@@ -146,13 +153,15 @@ class _Engine:
             )
             self._kernels = _Kernels(self._settings, identity)
 
+    @deferred_interrupt()
     def prepare(self, inputs: dict[str, Tensor], stream: int) -> Call:
         stage, context = self._stage, self._context()
         if not all(context.raw.set_input_shape(name, tensor.shape) for name, tensor in inputs.items()):
-            raise failure(f"run the {stage} engine at this shape", "Rebuild with `tsubu-export build`")
+            raise failure(f"run the {stage} engine at this shape", self._rebuild)
         outputs, scratch = self._outputs(context), context.raw.update_device_memory_size_for_shapes()
         context.addresses = {}
 
+        @deferred_interrupt()
         def enqueue(addresses: Addresses) -> None:
             wanted = {name: addresses[name] for name in (*inputs, *outputs, "scratch")}
             if wanted != context.addresses:  # between the warm-up and the recording, the context is left alone
@@ -205,11 +214,12 @@ class _Engines(Library):
             raise failure("start") from None
         try:
             for stage in STAGES:
-                path = bundle.stage(target, stage)
-                engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+                with bundle.loading(target.stages[stage]) as (path, *_):
+                    engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
                 if engine is None:
                     raise failure(f"load {path}", rebuild)
-                self._engines[stage] = _Engine(trt, stage, engine, bundle.manifest.files[target.stages[stage][0]].xxh3)
+                identity = bundle.manifest.files[target.stages[stage][0]].xxh3
+                self._engines[stage] = _Engine(trt, stage, engine, identity, rebuild)
         except BaseException:
             self.close()
             raise
