@@ -1,18 +1,26 @@
 """The commands, run as a user runs them."""
 
+import contextlib
 import json
 import os
+import pty
+import re
 import shutil
+import signal
 import subprocess
 import sys
+import tomllib
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import typer
 from PIL import Image
 
 from tests.helpers import SCRIPTS, command, release_arguments
-from tsubu_runtime import Pipeline
+from tsubu_runtime import Pipeline, cli
 
 
 @pytest.fixture
@@ -47,6 +55,8 @@ def test_runs_at_once_overwrite_nothing(tiny_bundle, tmp_path):
         ([], "give either a prompt"),
         (["a", "--steps", "1"], "steps must be"),
         (["a", "--steps", "many"], "--steps"),
+        (["a", "--threads", "0"], "threads must be"),
+        (["a", "--engines", "~nobody-here"], "is not a bundle"),
         (["a", "--cfg", "nan"], "guidance scale"),
         (["a", "-n", "999999999999"], "number of images"),
         (["a", "--size", "500x500"], "choose from 128x128"),
@@ -73,6 +83,41 @@ def test_a_bad_line_stops_a_prompts_file_before_any_picture(run, tmp_path):
         "line 3: the prompt is truncated" in result.stderr and "line 4: a prompt has 30000 characters" in result.stderr
     )
     assert result.returncode == 1 and not list(tmp_path.rglob("*.png"))
+
+
+def test_far_down_a_prompts_file_a_bad_line_is_still_found_first(run, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a\n" * 100_000 + "a" * 20_001)
+    result = run("--prompts-file", "prompts.txt")
+    assert "line 100001: a prompt has 20001 characters" in result.stderr and not list(tmp_path.rglob("*.png"))
+
+
+def test_version_and_help():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert command("tsubu-run", "--version").stdout == f"tsubu {project['version']}\n"
+    assert [option.name for option in typer.main.get_command(cli.app).params if not option.help] == []
+
+
+def test_a_terminal_gets_counts_whole_paths_and_a_last_line_after_ctrl_c(tiny_bundle, tmp_path):
+    ours, theirs = pty.openpty()
+    line = [SCRIPTS / "tsubu-run", "a", "--engines", tiny_bundle, "--steps=2", "--seed=0", "-n9000", "-o", "out"]
+    environment = {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), "HOME": str(tmp_path), "TERM": "xterm"}
+    default = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job would ignore it
+    options = {"stdout": theirs, "stderr": theirs, "cwd": tmp_path, "env": environment, "preexec_fn": default}
+    with subprocess.Popen(line, **options) as process, os.fdopen(ours, "rb", buffering=0) as terminal:
+        os.close(theirs)
+        shown = b""
+        while b"out/a-9.png" not in shown:
+            shown += terminal.read(4096)
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(OSError):  # how a terminal ends
+            while more := terminal.read(4096):
+                shown += more
+    text = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", shown.decode().replace("\x1b[2K", "\r"))
+    lines = [line.split("\r")[-1] for line in text.split("\r\n")]
+    assert "9 of 9000 pictures" in text
+    assert [line for line in lines if ".png" in line][:10] == [f"out/a-{seed}.png" for seed in range(10)]
+    saved = len(list(tmp_path.glob("out/*")))
+    assert process.returncode == 130 and lines[-2].startswith(f"interrupted: {saved} of 9000 pictures saved in ")
 
 
 def test_ten_thousand_prompts_run_in_flat_memory(tiny_bundle, tmp_path):

@@ -1,3 +1,4 @@
+import tracemalloc
 import unicodedata
 
 import pytest
@@ -6,7 +7,8 @@ from hypothesis import strategies as st
 
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import RequestError
-from tsubu_runtime.prompt_file import read_prompts
+from tsubu_runtime.prompt_file import PromptFile
+from tsubu_runtime.text import tidy
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,28 @@ def test_ids_follow_the_card_through_transformers(tokenizer, models, text):
 )
 def test_prompt_files_as_people_save_them(tmp_path, data):
     (tmp_path / "prompts.txt").write_bytes(data)
-    assert [text for _, text in read_prompts(tmp_path / "prompts.txt")] == ["a fox", "café 富士山"]
+    assert [tidy(text) for _, text in PromptFile(tmp_path / "prompts.txt")] == ["a fox", "café 富士山"]
+
+
+@given(st.lists(st.text("a é\t\x1a\x85\xa0\u2028", max_size=6), max_size=6), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_prompts_are_counted_and_numbered_by_their_lines(tmp_path_factory, lines, end):
+    path = tmp_path_factory.getbasetemp() / "numbered.txt"
+    path.write_bytes(end.join([*lines, "a fox"]).encode())
+    wanted = [(number, tidy(line)) for number, line in enumerate([*lines, "a fox"], 1) if tidy(line)]
+    prompts = PromptFile(path)
+    assert [(number, tidy(text)) for number, text in prompts] == wanted and len(prompts) == len(wanted)
+    assert list(prompts.longer_than(3)) == [(number, text) for number, text in prompts if len(text) > 3]
+
+
+def test_many_prompts_take_little_more_memory_than_their_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("tsubu_runtime.prompt_file.MAX_BYTES", 2**18)
+    (tmp_path / "prompts.txt").write_bytes(b"a\n" * 2**17)
+    tracemalloc.start()
+    try:
+        assert len(PromptFile(tmp_path / "prompts.txt")) == 2**17
+        assert tracemalloc.get_traced_memory()[1] < 4 * 2**18
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -52,4 +75,4 @@ def test_prompt_files_as_people_save_them(tmp_path, data):
 def test_unreadable_prompt_files_are_named(tmp_path, data, cause):
     (tmp_path / "mine.txt").write_bytes(data)
     with pytest.raises(RequestError, match=f"mine.txt.*{cause}"):
-        read_prompts(tmp_path / "mine.txt")
+        PromptFile(tmp_path / "mine.txt")

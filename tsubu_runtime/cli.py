@@ -2,15 +2,12 @@
 
 import itertools
 import logging
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import Progress
 
 from tsubu_runtime import console, png
 from tsubu_runtime.bundle import Bundle, find_bundle
@@ -19,7 +16,12 @@ from tsubu_runtime.jobs import MAX_SEED, Job, Planner, parse_size, whole_number
 from tsubu_runtime.manifest import MAX_TOKENS
 from tsubu_runtime.outputs import Destination, file_stem
 from tsubu_runtime.pipeline import Pipeline
-from tsubu_runtime.prompt_file import read_prompts
+from tsubu_runtime.progress import Report
+from tsubu_runtime.prompt_file import PromptFile
+from tsubu_runtime.text import Prompt
+
+_READ_AHEAD = 1000
+"""Prompts whose truncation is reported before the first picture. That of later ones is reported in their turn."""
 
 app = console.make_app()
 logger = logging.getLogger("tsubu")
@@ -30,15 +32,16 @@ def run(
     prompt: Annotated[str | None, typer.Argument(help="What to draw.")] = None,
     engines: Annotated[Path | None, typer.Option(help="The bundle. Default: the best one under ./engines.")] = None,
     backend: Annotated[str, typer.Option(help="auto, tensorrt, cuda, openvino or cpu.")] = "auto",
+    threads: Annotated[int | None, typer.Option(help="The most cores to use. Default: all that it may.")] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT, one of the bundle's buckets.")] = None,
     seed: Annotated[int | None, typer.Option(help="Picture i uses seed + i. Default: a random one.")] = None,
-    steps: int = 28,
-    cfg: Annotated[float, typer.Option(help="The guidance scale.")] = 4.0,
-    negative_prompt: str = "",
+    steps: Annotated[int, typer.Option(help="Sampling steps. Fewer are faster and rougher.")] = 28,
+    cfg: Annotated[float, typer.Option(help="The guidance scale. Higher follows the prompt more closely.")] = 4.0,
+    negative_prompt: Annotated[str, typer.Option(help="What to steer away from.")] = "",
     sampler: Annotated[str, typer.Option(help="heun, euler or multistep.")] = "heun",
     original_size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT of the original, before any crop.")] = None,
-    crop_top: int = 0,
-    crop_left: int = 0,
+    crop_top: Annotated[int, typer.Option(help="Pixels cut from the top of the resized original.")] = 0,
+    crop_left: Annotated[int, typer.Option(help="Pixels cut from the left of the resized original.")] = 0,
     count: Annotated[int, typer.Option("-n", "--count", help="Pictures for each prompt.")] = 1,
     prompts_file: Annotated[Path | None, typer.Option(help="UTF-8 text, one prompt a line.")] = None,
     output: Annotated[
@@ -52,8 +55,7 @@ def run(
     """Makes pictures from a prompt, and prints the path of each."""
     if (prompt is None) == (prompts_file is None):
         raise RequestError('give either a prompt, as in `tsubu-run "a red fox"`, or --prompts-file')
-    prompts = [(f"{prompts_file}, line {n}: ", text) for n, text in read_prompts(prompts_file)] if prompts_file else []
-    prompts = prompts or [("", prompt or "")]
+    prompts = PromptFile(prompts_file) if prompts_file else [(1, prompt or "")]
     width, height = parse_size(size) if size is not None else (None, None)
     settings: dict[str, Any] = {
         "negative_prompt": negative_prompt,
@@ -74,46 +76,43 @@ def run(
     first = plan("", seed=seed, **settings)[0]
     total = len(prompts) * count
     whole_number("seed", first.seed, 0, MAX_SEED - total + 1)
-    _check_prompts(plan, [*prompts, ("--negative-prompt: ", negative_prompt)])
+    _report_truncation("--negative-prompt: ", first.negative_prompt)
+    _check_prompts(plan, prompts_file, itertools.islice(prompts, _READ_AHEAD))
+    if isinstance(prompts, PromptFile):
+        _check_prompts(plan, prompts_file, prompts.longer_than(bundle.manifest.limits.max_prompt_characters))
     destination = Destination(output)
 
     def jobs() -> Iterator[Job]:
-        for index, (_, text) in enumerate(prompts):
-            yield from plan(text, seed=first.seed + index * count, **settings)
+        for index, (line, text) in enumerate(prompts):
+            planned = plan(text, seed=first.seed + index * count, **settings)
+            if index >= _READ_AHEAD:
+                _report_truncation(_place(prompts_file, line), planned[0].prompt)
+            yield from planned
 
-    with Pipeline(bundle, backend) as pipe:
+    with Pipeline(bundle, backend, threads) as pipe:
         console.errors.print(f"{engines} on {pipe.backend} ({pipe.precision}, {pipe.device}), seed {first.seed}")
-        start = time.perf_counter()
-        with _progress(-(-total // bundle.manifest.limits.max_batch) * steps, verbose) as after_step:
-            for result in pipe.stream(jobs(), after_step=after_step):
-                if verbose:
-                    console.errors.print(", ".join(f"{stage} {t:.3f} s" for stage, t in result.timings.items()))
+        with Report(total, bundle.manifest.limits.max_batch, steps, verbose) as report:
+            for result in pipe.stream(jobs(), after_step=report.step):
+                report.timings(result.timings)
                 for job, image in zip(result.jobs, result.images, strict=True):
-                    typer.echo(destination.save(file_stem(job), png.encode(image)))
-    console.errors.print(f"{total} picture{'s' * (total > 1)} in {time.perf_counter() - start:.1f} s")
+                    report.save(partial(destination.save, file_stem(job), png.encode(image)))
 
 
-@contextmanager
-def _progress(total: int, verbose: bool) -> Iterator[Callable[[], None] | None]:
-    if verbose:
-        done = itertools.count(1)
-        yield lambda: console.errors.print(f"step {next(done)}/{total}")
-    elif console.errors.is_terminal:
-        with Progress(console=console.errors, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-            task = bar.add_task("Sampling", total=total)
-            yield lambda: bar.advance(task)
-    else:
-        yield None
-
-
-def _check_prompts(plan: Planner, prompts: list[tuple[str, str]]) -> None:
-    for place, text in prompts:
+def _check_prompts(plan: Planner, file: Path | None, prompts: Iterable[tuple[int, str]]) -> None:
+    for line, text in prompts:
         try:
-            dropped = plan.tokenize(text).dropped
+            _report_truncation(_place(file, line), plan.tokenize(text))
         except RequestError as error:
-            raise RequestError(f"{place}{error}") from None
-        if dropped:
-            logger.warning("%sthe prompt is truncated to %d tokens; %d were cut off", place, MAX_TOKENS - 1, dropped)
+            raise RequestError(f"{_place(file, line)}{error}", error.argument) from None
+
+
+def _place(file: Path | None, line: int) -> str:
+    return f"{file}, line {line}: " if file else ""
+
+
+def _report_truncation(place: str, prompt: Prompt) -> None:
+    if prompt.dropped:
+        logger.warning("%sthe prompt is truncated to %d tokens; %d were cut off", place, MAX_TOKENS - 1, prompt.dropped)
 
 
 def main() -> None:
