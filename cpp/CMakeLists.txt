@@ -21,8 +21,8 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 add_library(tsubu SHARED
-  src/api.cpp src/bpe.cpp src/bundle.cpp src/job.cpp src/manifest.cpp src/pipeline.cpp src/png.cpp src/stages.cpp
-  src/tokenizer.cpp src/unicode.cpp src/backends/probes.cpp src/backends/selection.cpp)
+  src/api.cpp src/bpe.cpp src/bundle.cpp src/cores.cpp src/files.cpp src/job.cpp src/manifest.cpp src/pipeline.cpp
+  src/png.cpp src/stages.cpp src/tokenizer.cpp src/unicode.cpp src/backends/probes.cpp src/backends/selection.cpp)
 add_library(tsubu::tsubu ALIAS tsubu)
 set_target_properties(tsubu PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -3,7 +3,9 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
+#include <csignal>
 #include <cstdio>
+#include <cstring>
 #include <filesystem>
 #include <iostream>
 #include <tsubu/tsubu.hpp>
@@ -11,6 +13,31 @@
 namespace fs = std::filesystem;
 
 namespace {
+
+volatile std::sig_atomic_t sampling = 0, interrupted = 0;
+
+// Sampling stops after its step, and a picture that has come further is still saved. A second Ctrl-C doesn't wait.
+void interrupt(int) {
+    if (sampling && !interrupted) {
+        interrupted = 1;
+        return;
+    }
+    constexpr char last_line[] = "\ninterrupted\n";
+    std::ignore = write(STDERR_FILENO, last_line, sizeof last_line - 1);
+    _exit(130);
+}
+
+// One line of a terminal, which each call replaces.
+void show(const std::string& status) {
+    if (isatty(STDERR_FILENO)) std::cerr << "\r\033[K" << status;
+}
+
+[[noreturn]] void unwritable(const fs::path& path, int cause) {
+    const char* remedy = cause == ENOSPC || cause == EDQUOT ? "free some space"
+                         : cause == EMFILE                  ? "raise the limit that `ulimit -n` shows"
+                                                            : "choose another place";
+    throw std::runtime_error("can't write to " + path.string() + ": " + std::strerror(cause) + "; " + remedy);
+}
 
 // Plain decimal only: CLI11 would read a seed of 010 as 8.
 template <class Number>
@@ -38,28 +65,36 @@ fs::path save(const fs::path& wanted, std::string_view bytes) {
     fs::path path = wanted;
     std::FILE* file;
     for (int number = 2; !(file = std::fopen(path.c_str(), "wbx")); ++number) {
-        if (errno != EEXIST) throw std::system_error(errno, std::generic_category(), "can't write " + path.string());
+        if (errno != EEXIST) unwritable(path, errno);
         path.replace_filename(wanted.stem().string() + "-" + std::to_string(number) + wanted.extension().string());
     }
     const bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
     if (std::fclose(file) == 0 && written) return path;
-    const std::system_error error(errno, std::generic_category(), "can't write " + path.string());
+    const int cause = errno;
     fs::remove(path);
-    throw error;
+    unwritable(path, cause);
 }
 
-void generate(const std::string& bundle, const std::string& backend, const tsubu::Request& request,
-              const fs::path& out) {
+void generate(const std::string& bundle, const tsubu_options& options, tsubu::Request request, const fs::path& out) {
     if (CLI::detail::to_lower(out.extension()) != ".png")
         throw std::runtime_error("tsubu writes PNG; name a .png file");
     // The place is tried first, so that no picture is made only to be lost.
-    if (out.has_parent_path()) fs::create_directories(out.parent_path());
+    std::error_code error;
+    if (out.has_parent_path()) fs::create_directories(out.parent_path(), error);
+    if (error) unwritable(out, error.value());
     fs::remove(save(out, ""));
 
-    tsubu_options options = tsubu_default_options();
-    options.backend = backend.c_str();
+    show("loading");
     const tsubu::Pipeline pipeline(bundle, options);
+    request.progress = [](int32_t done, int32_t total) {
+        const std::string step = "step " + std::to_string(done) + "/" + std::to_string(total);
+        if (interrupted) throw std::runtime_error("stopped at " + step + "; no picture was saved");
+        show(done < total ? step : "decoding");
+        return true;
+    };
+    sampling = 1;
     const tsubu::Result result = pipeline.generate(request);
+    show("");
 
     const tsubu_info& info = pipeline.info();
     if (*info.skipped) std::cerr << "using " << info.backend << ", not " << info.skipped << '\n';
@@ -76,6 +111,7 @@ void generate(const std::string& bundle, const std::string& backend, const tsubu
 
 int main(int argc, char** argv) try {
     std::string bundle, out, backend = "auto";
+    tsubu_options options = tsubu_default_options();
     tsubu::Request request;
     CLI::App app("Makes a picture from a prompt, and prints its path.");
     const auto number = [&](const std::string& option, auto& value, const char* help) {
@@ -85,31 +121,31 @@ int main(int argc, char** argv) try {
         return app.add_option_function<std::string>(option, read, help)->type_name("NUMBER");
     };
     uint64_t seed = 0;
-    app.set_version_flag("--version", tsubu_version());
+    app.set_version_flag("--version", std::string("tsubu ") + tsubu_version(), "Print the version.");
     app.add_option("BUNDLE", bundle, "A folder from `tsubu-export build`.")->required();
     app.add_option("PROMPT", request.prompt, "What to draw.")->required();
     app.add_option("OUT", out, "A .png file. Nothing is replaced: a name that is taken gets a number.")->required();
-    app.add_option("--backend", backend, "auto, tensorrt, cuda or cpu.");
+    app.add_option("--backend", backend, "auto, tensorrt, cuda or cpu. Default: auto.");
+    number("--threads", options.threads, "The most cores to use. Default: all that it may.");
     app.add_option_function<std::string>(
         "--size", [&](const std::string& text) { request.size = parse_size(text); },
         "WIDTHxHEIGHT, one of the bundle's buckets.");
     const CLI::Option* seeded = number("--seed", seed, "From 0 to 2^64 - 1. Default: a random one.");
-    number("--steps", request.steps, "A whole number. Default: 28.");
+    number("--steps", request.steps, "Sampling steps. Fewer are faster and rougher. Default: 28.");
     number("--cfg", request.guidance, "The guidance scale. Default: 4.");
     app.add_option("--negative-prompt", request.negative_prompt, "What to steer away from.");
-    app.add_option("--sampler", request.sampler, "heun, euler or multistep.");
+    app.add_option("--sampler", request.sampler, "heun, euler or multistep. Default: heun.");
+    app.failure_message([](const CLI::App*, const CLI::Error& error) {
+        return std::string("error: ") + error.what() + " (--help lists the options)\n";
+    });
     CLI11_PARSE(app, argc, argv);
 
     if (*seeded) request.seed = seed;
-    if (isatty(STDERR_FILENO)) {
-        request.progress = [](int32_t done, int32_t total) {
-            std::cerr << (done < total ? "step " + std::to_string(done) + "/" + std::to_string(total) + "\r"
-                                       : "\033[K");
-            return true;
-        };
-    }
-    generate(bundle, backend, request, out);
+    options.backend = backend.c_str();
+    if (std::signal(SIGINT, interrupt) == SIG_IGN) std::signal(SIGINT, SIG_IGN);
+    generate(bundle, options, request, out);
 } catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
-    return 1;
+    show("");
+    std::cerr << (interrupted ? "interrupted: " : "error: ") << error.what() << '\n';
+    return interrupted ? 130 : 1;
 }

@@ -8,6 +8,7 @@ using namespace tsubu::core;
 
 namespace {
 
+const std::string no_memory = concat("there is too little memory", more_memory);
 thread_local std::string message;
 thread_local const char* last_error = "";
 
@@ -28,7 +29,7 @@ tsubu_status guarded(const auto& work) {
     } catch (const Failure& failure) {
         return report(failure.status, failure.what());
     } catch (const std::bad_alloc&) {
-        return report(TSUBU_ERROR_MEMORY, "out of memory; ask for fewer images in one call");
+        return report(TSUBU_ERROR_MEMORY, no_memory.c_str());
     } catch (const std::exception& error) {
         return report(TSUBU_ERROR_INTERNAL, error.what());
     } catch (...) {
@@ -73,7 +74,8 @@ tsubu_status tsubu_open(const char* bundle, const tsubu_options* options, tsubu_
 
 tsubu_status tsubu_close(tsubu_pipeline* pipeline) {
     return guarded([&] {
-        if (pipeline) pipeline->refuse_own_callback();
+        if (!pipeline || pipeline->inherited()) return;  // its engines would wait for threads that the parent kept
+        pipeline->refuse_own_callback();
         delete pipeline;
     });
 }

@@ -1,35 +1,36 @@
 // Opens a bundle folder, and hands out its files only once their checksums hold.
 #pragma once
 
-#include <set>
-#include <string_view>
-
-#include "manifest.hpp"
+#include "files.hpp"
 
 namespace tsubu::core {
 
-std::string checksum(std::string_view bytes);
-std::string checksum_file(const std::filesystem::path& path);
+// A table that stays in its file, and is read a row at a time.
+struct TableRows {
+    std::shared_ptr<const CheckedFile> file;
+    Table table;
+
+    Tensor operator[](int64_t row) const;
+};
 
 // Used only while a pipeline opens. Its tables outlive it.
 class Bundle {
 public:
     explicit Bundle(const std::filesystem::path& path);
 
-    std::filesystem::path file(const std::string& name);
-    std::filesystem::path stage(const Target& target, Stage stage);
+    std::shared_ptr<const CheckedFile> file(const std::string& name);
     Tensor table(const Table& table);
     Tensors tables(const std::map<std::string, Table>& tables);
+    TableRows rows(const Table& table) { return {file(table.file), table}; }
+
+    // A remedy. It names another folder, since this bundle's engines may serve other machines.
+    std::string build_here(std::string_view backend) const;
 
     const std::filesystem::path folder;
     const Manifest manifest;
 
 private:
-    std::set<std::string> checked_;
-    std::map<std::string, std::shared_ptr<const char>> mapped_;
+    std::map<std::string, std::shared_ptr<const CheckedFile>> checked_;
 };
-
-// A whole file, read on demand.
-std::shared_ptr<const char> map_file(const std::filesystem::path& path, size_t size);
 
 }  // namespace tsubu::core

@@ -25,8 +25,12 @@ std::string concat(const auto&... parts) {
 [[noreturn]] void fail(tsubu_status status, const auto&... parts) { throw Failure(status, concat(parts...)); }
 
 [[noreturn]] void fail_bundle(const auto&... parts) {
-    fail(TSUBU_ERROR_BUNDLE, parts..., "; copy the bundle again, or rebuild it with `tsubu-export build`");
+    fail(TSUBU_ERROR_BUNDLE, parts...,
+         "; copy the bundle again, or repeat the `tsubu-export build` command that made it, with its folder as --out");
 }
+
+inline constexpr auto after_fork = "; fork first, and open each pipeline in the process that uses it";
+inline constexpr auto more_memory = "; free some, raise this process's limit, or make fewer pictures at once";
 
 // Adds an item to a list in a message.
 inline void append(std::string& list, const std::string& item, const char* separator = ", ") {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "error.hpp"
+#include "unicode.hpp"
 
 namespace tsubu::core {
 namespace {
@@ -19,6 +20,18 @@ std::string format(double value) {
     const auto style = plain ? std::chars_format::fixed : std::chars_format::scientific;
     const std::string text(digits, std::to_chars(digits, std::end(digits), value, style).ptr);
     return plain && text.find('.') == text.npos ? text + ".0" : text;
+}
+
+// A value in the line of settings: as it is, or as a JSON string where a reader would split it.
+std::string field(const std::string& value) {
+    const std::string line = tidy(value);
+    if (line.find_first_of(",:\"") == line.npos) return line;
+    std::string quoted;
+    for (const char letter : line) {
+        if (letter == '"' || letter == '\\') quoted += '\\';
+        quoted += letter;
+    }
+    return '"' + quoted + '"';
 }
 
 template <class T>
@@ -102,12 +115,15 @@ Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer
 
 std::string parameters(const Job& job, int32_t image, const Manifest& manifest) {
     const Framing& framing = job.framing;
+    // Readers take any line that starts so for the negative prompt, and have no escape. A DEL in front stops them,
+    // and is dropped from a prompt like every control character.
+    const char* guard = job.prompt.text.starts_with("Negative prompt:") ? "\x7f" : "";
     std::string text =
-        concat(job.prompt.text, "\nNegative prompt: ", job.negative_prompt.text, "\nSteps: ", job.steps,
-               ", Sampler: ", manifest.samplers[job.sampler].label, ", CFG scale: ", format(job.guidance));
+        concat(guard, job.prompt.text, "\nNegative prompt: ", job.negative_prompt.text, "\nSteps: ", job.steps,
+               ", Sampler: ", field(manifest.samplers[job.sampler].label), ", CFG scale: ", format(job.guidance));
     if (job.latents.empty()) text += concat(", Seed: ", job.seed + image);
-    text += concat(", Size: ", format(framing.size), ", Model hash: ", manifest.model_hash,
-                   ", Model: ", manifest.model_name);
+    text += concat(", Size: ", format(framing.size), ", Model hash: ", field(manifest.model_hash),
+                   ", Model: ", field(manifest.model_name));
     if (!same(framing.original, framing.size)) {
         text += concat(", Original size: ", format(framing.original), ", Crop top: ", framing.top,
                        ", Crop left: ", framing.left);

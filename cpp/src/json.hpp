@@ -12,10 +12,10 @@ namespace tsubu::core {
 class Json {
 public:
     // The values live as long as `parser`.
-    static Json load(simdjson::dom::parser& parser, const std::filesystem::path& file) {
+    static Json parse(simdjson::dom::parser& parser, const std::string& text, const std::filesystem::path& file) {
         simdjson::dom::element root;
-        if (const auto error = parser.load(file.string()).get(root)) {
-            if (error == simdjson::IO_ERROR) fail_bundle(file.string(), " can't be read");
+        if (const auto error = parser.parse(text).get(root)) {
+            if (error == simdjson::MEMALLOC) throw std::bad_alloc();
             fail_bundle(file.string(), " is damaged (", simdjson::error_message(error), ")");
         }
         return {root, file.string(), ""};

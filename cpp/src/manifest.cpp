@@ -4,7 +4,7 @@
 #include <bit>
 #include <fstream>
 
-#include "bundle.hpp"
+#include "files.hpp"
 #include "json.hpp"
 #include "unicode.hpp"
 
@@ -14,6 +14,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "a bundle's tables are little-endian");
 
 constexpr int64_t known_format = 1;
+constexpr size_t max_bytes = 1 << 20;
 constexpr std::array dtype_names{"float32", "bfloat16", "int32"};
 constexpr std::array precision_names{"fp32", "fp16", "bf16"};
 constexpr std::array backend_names{"tensorrt", "cuda", "openvino", "cpu"};
@@ -164,11 +165,18 @@ private:
     std::map<std::string, File> files_;
 };
 
-// The seal is the checksum of the file with zeros in the seal's place.
-bool was_edited(const std::filesystem::path& file, const Json& root) {
-    if (root.spelling("seal") == "null") return false;
+std::string read_text(const std::filesystem::path& file) {
     std::ifstream stream(file, std::ios::binary);
-    std::string text(std::istreambuf_iterator<char>(stream), {});
+    std::string text(max_bytes + 1, '\0');
+    text.resize(stream.read(text.data(), std::ssize(text)).gcount());
+    if (text.size() > max_bytes) fail_bundle(file.string(), " is damaged (it is past the limit of 1 MiB)");
+    if (!stream.eof()) fail_bundle(file.string(), " can't be read");
+    return text;
+}
+
+// The seal is the checksum of the file with zeros in the seal's place.
+bool was_edited(std::string text, const Json& root) {
+    if (root.spelling("seal") == "null") return false;
     const size_t at = text.find(root.spelling("seal"));
     if (at == text.npos) return true;
     text.replace(at + 1, 32, 32, '0');
@@ -186,7 +194,8 @@ Manifest read_manifest(const std::filesystem::path& folder) {
              " is not a bundle: it has no manifest.json. Make one with `tsubu-export build`, or name its folder");
     }
     simdjson::dom::parser parser;
-    const Json root = Json::load(parser, file);
+    const std::string text = read_text(file);
+    const Json root = Json::parse(parser, text, file);
     if (root.spelling("kind") != "\"tsubu-bundle\"") {
         fail(TSUBU_ERROR_BUNDLE, file.string(),
              " is not a tsubu manifest; name a folder that `tsubu-export build` wrote");
@@ -196,7 +205,8 @@ Manifest read_manifest(const std::filesystem::path& folder) {
              known_format, "; upgrade tsubu");
     }
     Manifest manifest = Reader(root).manifest(root);
-    if (was_edited(file, root)) {  // what the build verified is not what is here now
+    manifest.checksum = checksum(text);
+    if (was_edited(text, root)) {  // what the build verified is not what is here now
         for (Target& target : manifest.targets) target.verified_on.clear();
     }
     return manifest;

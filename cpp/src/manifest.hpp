@@ -75,6 +75,7 @@ struct StoredCall {
 
 struct Manifest {
     std::string model_name, model_hash, tokenizer;
+    std::string checksum;  // of its file
     Limits limits;
     int32_t eos_id;
     Table embeddings, empty_hidden, boundary_mean;

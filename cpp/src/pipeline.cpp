@@ -34,6 +34,7 @@ void tsubu_pipeline::refuse_own_callback() const {
 }
 
 std::unique_ptr<tsubu_result> tsubu_pipeline::generate(const tsubu_request& request) {
+    if (inherited()) fail(TSUBU_ERROR_BACKEND, "this pipeline was opened before the process forked", after_fork);
     refuse_own_callback();
     const Job job = plan(request, manifest, tokenizer);
     const int32_t batch = info.max_batch, total = (job.count + batch - 1) / batch * job.steps;

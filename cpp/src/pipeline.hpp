@@ -1,6 +1,8 @@
 // What the C API's two handles hold.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <deque>
 #include <mutex>
@@ -23,12 +25,15 @@ struct tsubu_pipeline {
 
     std::unique_ptr<tsubu_result> generate(const tsubu_request& request);
     void refuse_own_callback() const;
+    // Whether it was opened before this process forked. It must then be neither run nor destroyed.
+    bool inherited() const { return process_ != getpid(); }
 
     const tsubu::core::Manifest manifest;
     const tsubu::core::Tokenizer tokenizer;
     tsubu_info info;
 
 private:
+    const pid_t process_ = getpid();
     std::string skipped_;
     std::unique_ptr<tsubu::core::Backend> backend_;
     tsubu::core::Stages stages_;

@@ -28,7 +28,7 @@ Tensor pad(const std::vector<std::vector<float>>& sequences, int64_t width = 1, 
 
 Stages::Stages(Bundle& bundle, Backend& backend) : backend_(backend) {
     const Manifest& manifest = bundle.manifest;
-    embeddings_ = bundle.table(manifest.embeddings);
+    embeddings_ = bundle.rows(manifest.embeddings);
     empty_hidden_ = bundle.table(manifest.empty_hidden);
     mean_ = bundle.table(manifest.boundary_mean);
     for (const Bucket& bucket : manifest.buckets)
@@ -62,11 +62,11 @@ Stages::Text Stages::encode(const Job& job) {
     for (const Prompt* prompt : rows) {
         auto& embedded = text.hidden.emplace_back();
         for (const int32_t id : prompt->ids) {
-            for (const uint32_t bits : embeddings_[id].values<uint16_t>())
-                embedded.push_back(std::bit_cast<float>(bits << 16));
+            const Tensor row = embeddings_[id];
+            for (const uint32_t bits : row.values<uint16_t>()) embedded.push_back(std::bit_cast<float>(bits << 16));
         }
     }
-    const Tensor embeddings = pad(text.hidden, embeddings_.shape[1]);
+    const Tensor embeddings = pad(text.hidden, embeddings_.table.shape[1]);
     const Tensor hidden =
         checked(encoder, backend_.run(encoder, {{"embeddings", embeddings}})["hidden"], embeddings.shape);
     for (size_t row = 0; row < rows.size(); ++row) {
@@ -104,7 +104,7 @@ Tensor Stages::sample(const Job& job, const Text& text, int32_t first, int32_t c
 }
 
 Tensors Stages::condition(const Job& job, const Text& text, int32_t count, const Tensor& times) {
-    const int64_t width = embeddings_.shape[1], rows = text.rows * count;
+    const int64_t width = embeddings_.table.shape[1], rows = text.rows * count;
     std::vector<std::vector<float>> hidden, valid;
     for (const auto& sequence : text.hidden) hidden.insert(hidden.end(), count, sequence);
     // A tensor can't be empty in every library.
@@ -171,7 +171,7 @@ Tensor Stages::checked(Stage stage, const Tensor& output, const Shape& shape) co
     if (!std::ranges::all_of(output.values(), [](float value) { return std::isfinite(value); })) {
         fail(TSUBU_ERROR_NUMERICAL, "the ", stage_names[stage], " stage gave NaN or infinity on ", backend_.name, ' ',
              backend_.precision, "; ",
-             backend_.precision == "fp16" ? "rebuild with `--precision bf16`, which has FP32's range"
+             backend_.precision == "fp16" ? "repeat the command that built the bundle with `--precision bf16`, which has FP32's range"
                                           : "check the bundle with `tsubu-export verify`");
     }
     return output;

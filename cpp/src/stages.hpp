@@ -33,7 +33,8 @@ private:
     Tensor checked(Stage stage, const Tensor& output, const Shape& shape) const;
 
     Backend& backend_;
-    Tensor embeddings_, empty_hidden_, mean_;
+    TableRows embeddings_;
+    Tensor empty_hidden_, mean_;
     std::vector<std::pair<Tensor, Tensor>> samplers_;  // rows, starts
     std::vector<Tensors> rope_;
 };

@@ -63,7 +63,8 @@ void extract(std::string_view text, const auto& tokens, std::vector<int32_t>& id
 Tokenizer::Tokenizer(Bundle& bundle)
     : eos_id_(bundle.manifest.eos_id), max_characters_(bundle.manifest.limits.max_prompt_characters) {
     simdjson::dom::parser parser;
-    const Json root = Json::load(parser, bundle.file(bundle.manifest.tokenizer)), model = root["model"];
+    const auto file = bundle.file(bundle.manifest.tokenizer);
+    const Json root = Json::parse(parser, file->read(), file->path), model = root["model"];
     require(root, "version", {R"("1.0")"});
     for (const char* key : {"truncation", "padding"}) require(root, key, {"null"});
     require(root, "normalizer", {"null", R"({"type":"NFC"})"});

@@ -14,6 +14,8 @@
  * time, so its callers take turns. Only `tsubu_close` and `tsubu_result_free` must not overlap another use of their
  * handle. A progress callback runs on the thread that called `tsubu_generate`.
  *
+ * Forks. A pipeline generates only in the process that opened it. A child may close it, and open its own on the CPU.
+ *
  * Text is UTF-8 and ends with a NUL. The library keeps no pointer that it is given, never prints, and never throws.
  */
 #ifndef TSUBU_H
@@ -58,7 +60,7 @@ typedef struct tsubu_options {
     size_t struct_size;
     const char* backend; /* "tensorrt", "cuda" or "cpu" runs or fails; "auto" takes the fastest that works. */
     int32_t gpu;         /* The CUDA device. */
-    int32_t threads;     /* ONNX Runtime's threads; 0 is one for each core. */
+    int32_t threads;     /* The most cores to use; 0 is all that the process's affinity and cgroup quota allow. */
 } tsubu_options;
 
 typedef struct tsubu_request {

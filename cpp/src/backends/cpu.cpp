@@ -1,6 +1,7 @@
 // ONNX Runtime on the processor, in plain FP32.
 #include <sys/utsname.h>
 
+#include "cores.hpp"
 #include "session.hpp"
 
 namespace tsubu::core {
@@ -15,7 +16,7 @@ public:
         precision = target.precision;
         device = concat(system.machine, " CPU");
         for (const Stage stage : {encoder, conditioner, step, decoder}) {
-            sessions_.emplace_back(bundle.stage(target, stage), session_options(threads));
+            sessions_.emplace_back(bundle, target.stages[stage], session_options(threads));
         }
     }
 
@@ -45,7 +46,8 @@ private:
 }  // namespace
 
 std::unique_ptr<Backend> open_cpu(Bundle& bundle, std::span<const Target> built, const tsubu_options& options) {
-    return std::make_unique<Cpu>(bundle, built.front(), options.threads);
+    const int cores = usable_cores();
+    return std::make_unique<Cpu>(bundle, built.front(), options.threads ? std::min(options.threads, cores) : cores);
 }
 
 }  // namespace tsubu::core

@@ -45,7 +45,7 @@ public:
             options.AddConfigEntry("optimization.disable_specified_optimizers", "SimplifiedLayerNormFusion");
             options.AddConfigEntry("session.record_ep_graph_assignment_info", "1");
             options.AppendExecutionProvider_CUDA_V2(*provider);
-            require_on_gpu(sessions_.emplace_back(bundle.stage(target, stage), options), stage);
+            require_on_gpu(sessions_.emplace_back(bundle, target.stages[stage], std::move(options)), stage);
         }
     }
 
@@ -95,7 +95,7 @@ std::unique_ptr<Backend> open_cuda(Bundle& bundle, std::span<const Target> built
     const auto target = std::ranges::find_if(
         built, [&](const Target& entry) { return entry.precision != "bf16" || card.capability >= 80; });
     if (target == built.end()) {
-        fail(TSUBU_ERROR_BACKEND, "the graphs are bf16, which ", card.name, " lacks. ", rebuild_here(bundle, "cuda"));
+        fail(TSUBU_ERROR_BACKEND, "the graphs are bf16, which ", card.name, " lacks. ", bundle.build_here("cuda"));
     }
     return open_gpu(card, library, target->precision, [&](cudaStream_t stream) {
         return attempt("start on the GPU",

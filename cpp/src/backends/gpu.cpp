@@ -2,7 +2,10 @@
 // of its inputs, so nothing in the block has to survive between calls, and a graph holds only addresses.
 #include "gpu.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 
@@ -253,8 +256,13 @@ private:
 }  // namespace
 
 Card find_card(int index) {
+    static std::atomic<pid_t> started_in = 0;
+    if (started_in && started_in != getpid()) {
+        fail(TSUBU_ERROR_BACKEND, "CUDA was started before this process forked, and can't run in it", after_fork);
+    }
     int count = 0;
     check(cudaGetDeviceCount(&count));
+    started_in = getpid();
     if (index >= count) fail(TSUBU_ERROR_BACKEND, "there is no GPU ", index, "; choose one below ", count);
     cudaDeviceProp properties;
     check(cudaGetDeviceProperties(&properties, index));
@@ -268,11 +276,6 @@ std::unique_ptr<Backend> open_gpu(const Card& card, const std::string& library, 
     backend->precision = precision;
     backend->device = card.name;
     return backend;
-}
-
-std::string rebuild_here(const Bundle& bundle, std::string_view backend) {
-    return concat("Rebuild ", bundle.folder.string(), " on this machine with `tsubu-export build --backend ", backend,
-                  "`");
 }
 
 }  // namespace tsubu::core

@@ -42,7 +42,4 @@ Card find_card(int index);
 std::unique_ptr<Backend> open_gpu(const Card& card, const std::string& library, const std::string& precision,
                                   const std::function<std::unique_ptr<Library>(cudaStream_t)>& load);
 
-// The remedy for files that don't suit this machine.
-std::string rebuild_here(const Bundle& bundle, std::string_view backend);
-
 }  // namespace tsubu::core

@@ -61,7 +61,7 @@ std::filesystem::path receipt_path(const Bundle& bundle, const Backend& backend)
     const char *cache = std::getenv("XDG_CACHE_HOME"), *home = std::getenv("HOME");
     const std::filesystem::path root = cache && *cache ? cache : home ? concat(home, "/.cache") : "";
     if (!root.is_absolute()) return {};
-    const std::string manifest = checksum_file(bundle.folder / "manifest.json");
+    const std::string& manifest = bundle.manifest.checksum;
     return root / "tsubu/verified" / checksum(concat(tsubu_version(), backend.name, backend.fingerprint(), manifest));
 }
 
@@ -77,7 +77,7 @@ void check_once(Bundle& bundle, const Tokenizer& tokenizer, const Target& target
         if (found <= limit) return;
         fail(TSUBU_ERROR_BACKEND, "the ", stage, " stage is wrong on ", backend.fingerprint(), ": its ", output, " (",
              label, ") is ", found, " from PyTorch's, past the limit of ", limit,
-             ". Run `tsubu-export build` on this machine, or choose another back end");
+             ". ", bundle.build_here(backend.name), ", or choose another back end");
     };
     for (Probe probe : bundle.manifest.probes) {
         Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));

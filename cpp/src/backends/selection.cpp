@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "backend.hpp"
 #include "error.hpp"
@@ -32,12 +33,16 @@ std::unique_ptr<Backend> open_backend(Bundle& bundle, const Tokenizer& tokenizer
     std::erase_if(built, [&](const Target& target) { return target.backend != name; });
     if (built.empty()) {
         fail(TSUBU_ERROR_BACKEND, bundle.folder.string(), " has no files for ", name,
-             "; rebuild it with `tsubu-export build --backend ", name, "`");
+             ". ", bundle.build_here(name));
     }
-    auto backend = opener(bundle, built, options);
-    backend->name = name;
-    check_once(bundle, tokenizer, *std::ranges::find(built, backend->precision, &Target::precision), *backend);
-    return backend;
+    try {
+        auto backend = opener(bundle, built, options);
+        backend->name = name;
+        check_once(bundle, tokenizer, *std::ranges::find(built, backend->precision, &Target::precision), *backend);
+        return backend;
+    } catch (const std::bad_alloc&) {
+        fail(TSUBU_ERROR_MEMORY, "the ", name, " back end has too little memory to start", more_memory);
+    }
 }
 
 }  // namespace
@@ -47,16 +52,18 @@ std::unique_ptr<Backend> choose_backend(Bundle& bundle, const Tokenizer& tokeniz
     const std::string name = options.backend ? options.backend : "auto";
     if (name != "auto") return open_backend(bundle, tokenizer, name, options);
     std::set<std::string> tried;
+    tsubu_status status = TSUBU_ERROR_BACKEND;
     for (const Target& target : bundle.manifest.targets) {
         if (!tried.insert(target.backend).second) continue;
         try {
             return open_backend(bundle, tokenizer, target.backend, options);
         } catch (const Failure& failure) {
-            if (failure.status != TSUBU_ERROR_BACKEND) throw;
+            status = failure.status;
+            if (status != TSUBU_ERROR_BACKEND && status != TSUBU_ERROR_MEMORY) throw;
             append(skipped, target.backend + ": " + printable(failure.what()), " | ");
         }
     }
-    fail(TSUBU_ERROR_BACKEND, "no back end can run ", bundle.folder.string(), ". ", skipped);
+    fail(status, "no back end can run ", bundle.folder.string(), ". ", skipped);
 }
 
 }  // namespace tsubu::core

@@ -1,6 +1,7 @@
 #include "session.hpp"
 
 #include <dlfcn.h>
+#include <malloc.h>
 
 #include <cstdlib>
 
@@ -42,13 +43,24 @@ Runtime& runtime() {
     return loaded;
 }
 
+// Left to itself ONNX Runtime maps the weights, and the process dies when someone overwrites a mapped file.
+Ort::Session load_copies(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions& options) {
+    std::vector<std::string> contents;
+    for (const std::string& name : files) contents.push_back(bundle.file(name)->read());
+    for (size_t at = 1; at < files.size(); ++at) {
+        options.AddExternalInitializersFromFilesInMemory({std::filesystem::path(files[at]).filename().string()},
+                                                         {contents[at].data()}, {contents[at].size()});
+    }
+    return Ort::Session(runtime().environment, contents[0].data(), contents[0].size(), options);
+}
+
 }  // namespace
 
 std::string load_onnxruntime() { return runtime().name; }
 
 Ort::SessionOptions session_options(int threads) {
     Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(threads);
+    options.SetIntraOpNumThreads(threads);  // at 0, it would pin a thread to each core of the machine, allowed or not
     options.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);  // failures arrive as exceptions
     options.DisableMemPattern();                           // a plan for each input shape would grow with history
     // Each stage has its own threads, which would otherwise spin while the next stage needs the cores.
@@ -63,10 +75,24 @@ Ort::Value view(const Ort::MemoryInfo& memory, const Tensor& like, const void* d
                                     types[size_t(like.dtype)]);
 }
 
-Session::Session(const std::filesystem::path& path, const Ort::SessionOptions& options)
-    : name(path.string()),
-      session(attempt("load " + name, [&] { return Ort::Session(runtime().environment, path.c_str(), options); })),
-      outputs(session.GetOutputNames()) {}
+void fail_onnxruntime(std::string_view doing, std::string_view said) {
+    for (const auto words : {"bad_alloc", "Failed to allocate", "out of memory", "pthread_create"}) {
+        if (said.find(words) != said.npos) {  // it tells of memory only in words. A thread needs a stack.
+            fail(TSUBU_ERROR_MEMORY, "ONNX Runtime has too little memory to ", doing, more_memory);
+        }
+    }
+    fail(TSUBU_ERROR_BACKEND, "ONNX Runtime can't ", doing, ": ", said,
+         ". Check the bundle with `tsubu-export verify`");
+}
+
+Session::Session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options)
+    : name((bundle.folder / files.front()).string()),
+      session(attempt("load " + name, [&] { return load_copies(bundle, files, options); })),
+      outputs(session.GetOutputNames()) {
+#ifdef __GLIBC__
+    malloc_trim(0);  // or the heap would keep what the copies took: 0.3 GiB for Small
+#endif
+}
 
 Tensors Session::run(const Tensors& inputs, const Ort::RunOptions& options) {
     return attempt("run " + name, [&] {

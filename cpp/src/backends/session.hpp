@@ -17,18 +17,20 @@ Ort::SessionOptions session_options(int threads);
 // A view of `data`, which lies in `memory` and has the type and shape of `like`.
 Ort::Value view(const Ort::MemoryInfo& memory, const Tensor& like, const void* data);
 
+[[noreturn]] void fail_onnxruntime(std::string_view doing, std::string_view said);
+
 // Turns ONNX Runtime's exceptions into ours.
 auto attempt(std::string_view doing, const auto& work) {
     try {
         return work();
     } catch (const Ort::Exception& error) {
-        fail(TSUBU_ERROR_BACKEND, "ONNX Runtime can't ", doing, ": ", error.what(),
-             ". Check the bundle with `tsubu-export verify`");
+        fail_onnxruntime(doing, error.what());
     }
 }
 
 struct Session {
-    Session(const std::filesystem::path& path, const Ort::SessionOptions& options);
+    // `files` are a graph and its weights.
+    Session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options);
 
     // From host memory to host memory.
     Tensors run(const Tensors& inputs, const Ort::RunOptions& options = Ort::RunOptions(nullptr));

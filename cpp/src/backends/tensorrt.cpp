@@ -46,10 +46,9 @@ private:
 
 class Plan {
 public:
-    Plan(trt::IRuntime& runtime, const std::filesystem::path& path, Stage stage, std::string remedy)
+    Plan(trt::IRuntime& runtime, const std::string& plan, Stage stage, std::string remedy)
         : stage_(stage), remedy_(std::move(remedy)) {
-        const size_t size = std::filesystem::file_size(path);
-        engine_.reset(runtime.deserializeCudaEngine(map_file(path, size).get(), size));
+        engine_.reset(runtime.deserializeCudaEngine(plan.data(), plan.size()));
         require(engine_ != nullptr, "load");
 #ifdef TRT_MAJOR_RTX
         settings_.reset(engine_->createRuntimeConfig());
@@ -160,7 +159,8 @@ public:
         if (!runtime_)
             fail(TSUBU_ERROR_BACKEND, product, " can't start: ", Logger::instance().take(), ". Check its install");
         for (const Stage stage : {encoder, conditioner, step, decoder}) {
-            plans_.emplace_back(*runtime_, bundle.stage(target, stage), stage, rebuild_here(bundle, "tensorrt"));
+            const std::string plan = bundle.file(target.stages[stage].front())->read();
+            plans_.emplace_back(*runtime_, plan, stage, bundle.build_here("tensorrt"));
         }
     }
 
@@ -185,7 +185,7 @@ std::unique_ptr<Backend> open_tensorrt(Bundle& bundle, std::span<const Target> b
     const Engine& engine = target.engine;
     if (engine.library != product || !(engine.version + '.').starts_with(release) || engine.gpu_arch != arch) {
         fail(TSUBU_ERROR_BACKEND, "the engines are for ", engine.library, ' ', engine.version, " on ", engine.gpu_arch,
-             ", and this program has ", library, " on ", arch, " (", card.name, "). ", rebuild_here(bundle, "tensorrt"),
+             ", and this program has ", library, " on ", arch, " (", card.name, "). ", bundle.build_here("tensorrt"),
              ", with the same library in Python");
     }
     return open_gpu(card, library, target.precision,

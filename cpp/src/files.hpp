@@ -1,0 +1,38 @@
+// A bundle's files, which someone may overwrite, cut short or delete at any time. So none is mapped into memory or
+// given to a library by its name, and what is read after the checksum was taken is checked again.
+#pragma once
+
+#include <string_view>
+
+#include "manifest.hpp"
+
+namespace tsubu::core {
+
+std::string checksum(std::string_view bytes);
+
+// A file whose checksum held. It stays open, so it outlives a deletion or a rebuild.
+class CheckedFile {
+public:
+    CheckedFile(const std::filesystem::path& path, const File& expected);
+    CheckedFile(const CheckedFile&) = delete;
+
+    // Exactly the bytes that were checked.
+    std::string read(uint64_t offset, size_t length) const;
+    std::string read() const { return read(0, size_); }
+
+    const std::filesystem::path path;
+
+private:
+    struct Descriptor {
+        int number;
+        ~Descriptor();
+    };
+
+    void read_block(size_t index, std::string& block) const;
+
+    const size_t size_;
+    const Descriptor file_;
+    std::vector<uint64_t> block_sums_;
+};
+
+}  // namespace tsubu::core
