@@ -118,6 +118,12 @@ def test_bad_input_is_400_and_names_the_field(api, engine):
     assert engine.started == []
 
 
+def test_more_pictures_than_the_queue_holds_names_n(start):
+    with pytest.raises(openai.BadRequestError, match="1 to 2 pictures") as caught:
+        start(max_queue=2).generate(n=3)
+    assert caught.value.param == "n"
+
+
 @pytest.mark.parametrize("seed", [-1, -1.0])
 def test_seed_minus_one_draws_a_seed(api, seed):
     first, second = (api.generate(extra={"seed": seed}).data[0] for _ in range(2))

@@ -17,6 +17,7 @@ logger = logging.getLogger("tsubu")
 
 _LONGEST_RETRY = 60  # OpenAI's clients don't honour a much longer one
 _LONGEST_NAME, _MOST_NAMES = 64, 10  # of the unknown fields that a message quotes
+_FIELD_OF_ARGUMENT = {"num_images_per_prompt": "n", "width": "size", "height": "size"}
 
 
 class Refusal(HTTPException):
@@ -51,8 +52,8 @@ def _refusal(error: Exception) -> Refusal:
             return Refusal(error.status_code, "invalid_request", message, headers=error.headers)
         case RequestValidationError():
             return _malformed(error)
-        case RequestError():
-            return Refusal(400, "invalid_value", str(error))
+        case RequestError(argument=argument):
+            return Refusal(400, "invalid_value", str(error), argument and _FIELD_OF_ARGUMENT.get(argument, argument))
         case QueueFull():
             seconds = min(max(math.ceil(error.retry_after), 1), _LONGEST_RETRY)
             return Refusal(429, "queue_full", str(error), headers={"Retry-After": str(seconds)})

@@ -6,14 +6,12 @@ import io
 import json
 import logging
 import time
-from typing import Any
 
 from fastapi import Response
 from PIL import Image
 
 from tsubu_runtime import png
 from tsubu_runtime.batching import Unavailable
-from tsubu_runtime.errors import RequestError
 from tsubu_runtime.jobs import Job, Planner, format_sizes
 from tsubu_runtime.manifest import Size
 from tsubu_runtime.serve import links, sizes
@@ -24,18 +22,16 @@ from tsubu_runtime.serve.service import Service
 logger = logging.getLogger("tsubu")
 
 _FAMILY = ("small", "base", "demo")
-# Each comes after those that its range depends on.
-_PLANNED = (
+_AS_IN_PIPELINE = {
     "prompt",
     "negative_prompt",
-    "n",
     "seed",
     "num_inference_steps",
     "guidance_scale",
     "sampler",
     "original_size",
     "crops_coords_top_left",
-)
+}
 
 
 async def generate(service: Service, body: ImageRequest, root: str) -> Response:
@@ -66,21 +62,8 @@ async def generate(service: Service, body: ImageRequest, root: str) -> Response:
 
 
 def _jobs(plan: Planner, body: ImageRequest, bucket: Size) -> list[Job]:
-    fields = [(name, value) for name in _PLANNED if (value := getattr(body, name)) is not None]
-    try:
-        return _plan(plan, dict(fields), bucket)
-    except RequestError:
-        # The planner's messages name no field, so the culprit is found by adding one field at a time.
-        for count, (name, _) in enumerate(fields, 1):
-            try:
-                _plan(plan, dict(fields[:count]), bucket)
-            except RequestError as error:
-                raise Refusal(400, "invalid_value", str(error), name) from None
-        raise
-
-
-def _plan(plan: Planner, fields: dict[str, Any], bucket: Size) -> list[Job]:
-    return plan(width=bucket[0], height=bucket[1], num_images_per_prompt=fields.pop("n", 1), **fields)
+    arguments = body.model_dump(include=_AS_IN_PIPELINE, exclude_none=True)
+    return plan(width=bucket[0], height=bucket[1], num_images_per_prompt=body.n, **arguments)
 
 
 def _encode(image: Image.Image, body: ImageRequest) -> bytes:
