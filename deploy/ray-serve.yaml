@@ -8,6 +8,7 @@ applications:
     import_path: tsubu_runtime.serve.cluster:build
     args:
       engines: /engines/small # the same path on every node
+      # threads: 4 # the most cores for each replica; Ray reserves num_cpus, but does not hold a replica to it
       # fit_sizes: true # take sizes that are no bucket, such as 1024x1024
       # public_url: https://example.com/tsubu # behind a proxy, the address that links start with
     deployments:

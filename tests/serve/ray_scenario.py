@@ -44,7 +44,7 @@ def deploy(bundle):
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # one node, which need not look for its outside address
     config = yaml.safe_load(Path("deploy/ray-serve.yaml").read_text())
     (application,) = config["applications"]
-    application["args"] |= {"engines": bundle, "fit_sizes": True}
+    application["args"] |= {"engines": bundle, "threads": 1, "fit_sizes": True}
     application["deployments"][0]["ray_actor_options"]["num_gpus"] = 0
     (path := Path.home() / "serve.yaml").write_text(yaml.safe_dump(config))
     small = ["--num-cpus=2", "--object-store-memory=100000000", "--include-dashboard=false"]

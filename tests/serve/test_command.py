@@ -1,5 +1,6 @@
 """`tsubu-serve` as a process."""
 
+import asyncio
 import os
 import shutil
 import socket
@@ -15,7 +16,9 @@ from typer.testing import CliRunner
 from scripts import load_test
 from tests.serve.support import GENERATIONS, Api, until
 from tsubu_runtime import Pipeline, __version__
-from tsubu_runtime.serve import cli
+from tsubu_runtime.serve import cli, service
+from tsubu_runtime.serve.middleware import access_log
+from tsubu_runtime.serve.server import Server
 
 
 def test_sigterm_finishes_what_was_accepted_and_no_prompt_is_logged(tiny_bundle):
@@ -37,6 +40,18 @@ def test_sigterm_finishes_what_was_accepted_and_no_prompt_is_logged(tiny_bundle)
 def test_the_version_and_help_for_every_option():
     assert CliRunner().invoke(cli.app, ["--version"]).output == f"tsubu {__version__}\n"
     assert [option.name for option in typer.main.get_command(cli.app).params if not option.help] == []
+
+
+def test_the_options_reach_the_service_and_its_pipeline(tiny_bundle, engine, monkeypatch):
+    opened, served = [], []
+    monkeypatch.setattr(service, "Pipeline", lambda _, *arguments: opened.append(arguments) or engine)
+    monkeypatch.setattr(Server, "run", lambda server, _: served.append(server._service))
+    monkeypatch.setattr(access_log, "handlers", [])
+    options = ["--port=0", "--backend=cpu", "--threads=3", "--fit-sizes", "--public-url=https://example.com"]
+    assert CliRunner().invoke(cli.app, [f"--engines={tiny_bundle}", *options]).exit_code == 0
+    (only,) = served
+    asyncio.run(only.start())
+    assert (opened, only.settings.fit_sizes, only.public_root) == ([("cpu", 3)], True, "https://example.com")
 
 
 def refusal(*arguments, key=""):

@@ -17,6 +17,9 @@ app = console.make_app()
 def serve(
     engines: Annotated[Path | None, typer.Option(help="The bundle. Default: the best one under ./engines.")] = None,
     backend: Annotated[str, typer.Option(help="auto, tensorrt, cuda, openvino or cpu.")] = "auto",
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="The most cores that the engine uses. Default: all that it may.")
+    ] = None,
     host: Annotated[
         str, typer.Option(help="The address to listen on. Any but loopback needs TSUBU_API_KEY or --allow-anonymous.")
     ] = "127.0.0.1",
@@ -53,6 +56,7 @@ def serve(
     settings = Settings(
         engines=engines,
         backend=backend,
+        threads=threads,
         max_queue=max_queue,
         max_batch=max_batch,
         allow_anonymous=allow_anonymous,

@@ -19,6 +19,7 @@ KEY_VARIABLE = "TSUBU_API_KEY"
 class Settings:
     engines: Path | None = None
     backend: str = "auto"
+    threads: int | None = None
     max_queue: int = MAX_QUEUE
     max_batch: int | None = None
     allow_anonymous: bool = False
@@ -57,7 +58,7 @@ class Service:
 
     async def start(self) -> Pipeline:
         settings = self.settings
-        pipe = await asyncio.to_thread(Pipeline, self.bundle, settings.backend)
+        pipe = await asyncio.to_thread(Pipeline, self.bundle, settings.backend, settings.threads)
         batcher = Batcher(
             pipe, max_queue=settings.max_queue, max_batch=settings.max_batch, on_batch=self.metrics.record_batch
         )
