@@ -114,7 +114,7 @@ def test_a_terminal_gets_counts_whole_paths_and_a_last_line_after_ctrl_c(tiny_bu
                 shown += more
     text = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", shown.decode().replace("\x1b[2K", "\r"))
     lines = [line.split("\r")[-1] for line in text.split("\r\n")]
-    assert "9 of 9000 pictures" in text
+    assert "8 of 9000 pictures" in text
     assert [line for line in lines if ".png" in line][:10] == [f"out/a-{seed}.png" for seed in range(10)]
     saved = len(list(tmp_path.glob("out/*")))
     assert process.returncode == 130 and lines[-2].startswith(f"interrupted: {saved} of 9000 pictures saved in ")

@@ -48,6 +48,7 @@ class Report:
         share = step / self._steps * 0.85  # decoding is the rest
         doing = f"step {step}/{self._steps}" if step < self._steps else "decoding"
         self._bar.update(self._task, completed=self._saved + batch * share, description=doing)
+        self._show_bar(True)
 
     def timings(self, seconds: dict[str, float]) -> None:
         if self._verbose:
@@ -57,10 +58,9 @@ class Report:
         with deferred_interrupt():  # so that every file is counted
             path = write()
             self._saved += 1
-        self._bar.update(self._task, completed=self._saved, pictures=self._pictures(), description="")
-        self._show_bar(False)  # standard output may reach the same terminal, also through a pipe
+        self._bar.update(self._task, completed=self._saved, pictures=self._pictures())
+        self._show_bar(False)  # until the next step: the path may reach this terminal late, through a pipe
         typer.echo(path)
-        self._show_bar(True)
 
     def _pictures(self) -> str:
         return f"{self._saved} of {self._total} picture{'s' * (self._total > 1)}"
