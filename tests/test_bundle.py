@@ -1,5 +1,7 @@
 """Opening bundles that were moved, damaged or tampered with."""
 
+import json
+import random
 import shutil
 import tarfile
 from pathlib import Path
@@ -11,9 +13,11 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from tests.helpers import QUICK, edit_manifest, stage_files
-from tsubu_runtime import BundleError, Pipeline, probes
+from tsubu_runtime import BackendError, BundleError, Pipeline, TsubuError, probes
+from tsubu_runtime.backends import backend_class
 from tsubu_runtime.bundle import Bundle, find_bundle
-from tsubu_runtime.manifest import BundlePath
+from tsubu_runtime.manifest import BundlePath, Manifest
+from tsubu_runtime.selection import find_target
 
 
 def picture(folder, backend="cpu"):
@@ -58,11 +62,50 @@ def test_every_damaged_file_is_named(bundle_copy, damage):
         (lambda m: m["files"].pop(m["tokenizer"]), "no checksum"),
         (lambda m: m["embeddings"].update(offset=10**9), "overruns"),
         (lambda m: m.pop("buckets"), "damaged at buckets"),
+        (lambda m: m["limits"].update(max_steps=1000), "heun has no schedule for 251 steps"),
+        (lambda m: m["buckets"][0].update(width=160), "damaged at buckets.0: the type or shape of cos"),
+        (lambda m: m["boundary_mean"].update(shape=[10**400]), "damaged at boundary_mean.shape"),
+        (lambda m: m["probes"][0]["limits"].pop("fp32"), "damaged at probes.0"),
+        (lambda m: m.update(tokenizer=m["embeddings"]["file"]), "embeddings.bin is no tokenizer"),
+        (lambda m: m.update(buckets=[{}] * 10**6), "past the limit of 1 MiB"),
     ],
 )
 def test_bad_manifests_are_refused(bundle_copy, change, message):
     edit_manifest(bundle_copy, change)
     with pytest.raises(BundleError, match=message):
+        Pipeline(bundle_copy, "cpu")
+
+
+def test_a_long_list_of_faults_is_refused_at_its_first(tiny_bundle):
+    data = Bundle(tiny_bundle).manifest.model_dump()
+    for name in ("buckets", "targets", "probes", "calls"):
+        with pytest.raises(ValidationError) as refusal:
+            Manifest.model_validate(data | {name: [{}] * 1000})
+        assert refusal.value.error_count() < 20
+
+
+def test_no_change_to_the_manifest_escapes_as_another_error(bundle_copy):
+    clean, draw, refused = Bundle(bundle_copy).manifest.model_dump_json(), random.Random(0), 0
+    values = [None, "", [], {}, -1, 0, 1, 4, 32, 64, 2**31 - 1, 10**400, 0.5, "int32", "\ud800"]
+    for _ in range(150):
+        data = child = json.loads(clean)
+        while isinstance(child, dict | list) and child:
+            node, key = child, draw.choice(list(child) if isinstance(child, dict) else range(len(child)))
+            child = node[key]
+        node[key] = draw.choice(values)
+        (bundle_copy / "manifest.json").write_text(json.dumps(data))
+        try:
+            bundle = Bundle(bundle_copy)
+            unchecked = backend_class("cpu")(bundle, find_target(bundle, "cpu"))
+            Pipeline(bundle, unchecked)("a fox", num_inference_steps=2)
+        except TsubuError:
+            refused += 1
+    assert refused > 100
+
+
+def test_a_remedy_builds_the_same_model_and_replaces_nothing(bundle_copy):
+    edit_manifest(bundle_copy, lambda m: m["model"].update(name="base") or m["targets"].pop())
+    with pytest.raises(BackendError, match=r"`tsubu-export build --model base .*--backend cpu --out \S+/bundle-cpu`"):
         Pipeline(bundle_copy, "cpu")
 
 

@@ -6,17 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.harms import HARMS
 from tests.helpers import QUICK, stage_files
 from tsubu_runtime import BundleError, Pipeline
 from tsubu_runtime.bundle import Bundle
 
 # Other shapes than the first call's, so that OpenVINO goes back to the step's weights to compile it again.
 LATER = QUICK | {"prompt": ["a sea", "a red fox"], "width": 160, "height": 96}
-HARMS = {
-    "cut": lambda path: path.write_bytes(b""),
-    "overwritten": lambda path: np.memmap(path, np.uint8, "r+").fill(60),
-    "deleted": Path.unlink,
-}
 
 
 @pytest.mark.parametrize("backend", ["cpu", "openvino"])

@@ -9,7 +9,7 @@ from tsubu_runtime.remedies import MORE_MEMORY
 
 # Their exceptions share no narrower base than `Exception`, and tell of memory only in words. A thread needs a stack.
 _NO_MEMORY = re.compile(
-    r"bad_alloc|(failed to|cannot|can't) alloc|out of memory|failed to map segment"
+    r"bad_alloc|(failed to|cannot|can't) alloc|out of memory|failed to (map segment|read external data)"
     r"|can't start new thread|pthread_create|resource temporarily unavailable",
     re.IGNORECASE,
 )

@@ -171,8 +171,9 @@ Tensor Stages::checked(Stage stage, const Tensor& output, const Shape& shape) co
     if (!std::ranges::all_of(output.values(), [](float value) { return std::isfinite(value); })) {
         fail(TSUBU_ERROR_NUMERICAL, "the ", stage_names[stage], " stage gave NaN or infinity on ", backend_.name, ' ',
              backend_.precision, "; ",
-             backend_.precision == "fp16" ? "repeat the command that built the bundle with `--precision bf16`, which has FP32's range"
-                                          : "check the bundle with `tsubu-export verify`");
+             backend_.precision == "fp16"
+                 ? "repeat the command that built the bundle with `--precision bf16`, which has FP32's range"
+                 : "check the bundle with `tsubu-export verify`");
     }
     return output;
 }

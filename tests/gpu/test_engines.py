@@ -1,5 +1,6 @@
 """Real TensorRT-RTX builds. They need no GPU."""
 
+import signal
 from dataclasses import replace
 
 import onnx
@@ -8,7 +9,7 @@ import pytest
 from tests.gpu.conftest import faking
 from tsubu_export import engines
 from tsubu_export.bundling.build import build
-from tsubu_runtime import BackendError
+from tsubu_runtime import BackendError, libraries
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.manifest import STAGES
 
@@ -48,3 +49,24 @@ def test_a_failed_build_says_what_tensorrt_said(tmp_path, capfd):
     with pytest.raises(BackendError, match=r"can't build odd\.onnx: .*Det"):
         engines.build_engine(tmp_path / "odd.onnx", tmp_path / "odd.plan", {}, engines.toolchain("sm89"))
     assert not (tmp_path / "odd.plan").exists() and capfd.readouterr() == ("", "")
+
+
+def test_ctrl_c_in_tensorrts_logger_stops_the_build(rtx_bundle, tmp_path, monkeypatch):
+    logger, lines = engines.error_logger(libraries.tensorrt()), []
+
+    def log(self, severity, message):
+        if not lines:
+            lines.append(message)
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(type(logger), "log", log)
+    bundle = Bundle(rtx_bundle)
+    axes = engines.axis_ranges("step", [(128, 128)], bundle.manifest.limits)
+    graph, plan = bundle.stage(bundle.manifest.targets[1], "step"), tmp_path / "step.plan"
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engines.build_engine(graph, plan, axes, engines.toolchain("sm89"))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not plan.exists(), "it ran to the end"

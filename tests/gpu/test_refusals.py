@@ -9,7 +9,7 @@ import pytest
 from tests.gpu import fake_gpu
 from tsubu_export.bundling.targets import choices
 from tsubu_export.errors import BuildError
-from tsubu_runtime import BackendError, Pipeline, libraries
+from tsubu_runtime import BackendError, Pipeline, forks, libraries
 
 
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
@@ -108,3 +108,9 @@ def test_an_unknown_tensorrt_is_refused(monkeypatch):
     monkeypatch.setenv("TSUBU_TENSORRT", "os")
     with pytest.raises(BackendError, match="set it to tensorrt or tensorrt_rtx"):
         libraries.tensorrt()
+
+
+def test_cuda_is_refused_in_a_forked_child(fake_cuda, monkeypatch):
+    monkeypatch.setitem(forks._started_in, "CUDA", os.getppid())
+    with pytest.raises(BackendError, match="CUDA was started before this process forked"):
+        fake_cuda.open()

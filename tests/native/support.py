@@ -24,6 +24,7 @@ ERRORS = {
     4: errors.BackendError,
     5: errors.NumericalError,
     6: errors.Cancelled,
+    7: errors.OutOfMemory,
 }
 
 

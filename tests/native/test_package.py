@@ -1,9 +1,14 @@
 """The installed package: its symbols, its C contract, its silence and its example."""
 
 import importlib.metadata
+import os
+import pty
 import re
 import shutil
+import signal
 import subprocess
+import termios
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,6 +79,23 @@ def test_the_example_replaces_nothing(tiny_bundle, python, tmp_path):
         assert image.text["parameters"] == wanted[0].info["parameters"]
 
 
+def test_the_example_says_where_ctrl_c_stopped_it(tiny_bundle, tmp_path):
+    ours, theirs = pty.openpty()
+    line = [PREFIX / "bin/tsubu-generate", tiny_bundle, "a fox", tmp_path / "a.png", "--steps", "250"]
+    default = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job would ignore it
+    with subprocess.Popen(line, stderr=theirs, preexec_fn=default) as process, os.fdopen(ours, "rb", 0) as terminal:
+        shown = b""
+        while b"step 1/250" not in shown:
+            shown += terminal.read(1)
+        termios.tcflow(theirs, termios.TCOOFF)  # it now waits in its callback
+        process.send_signal(signal.SIGINT)
+        termios.tcflow(theirs, termios.TCOON)
+        os.close(theirs)
+        shown = terminal.readline()
+    assert process.returncode == 130 and not list(tmp_path.iterdir())
+    assert re.search(rb"interrupted: stopped at step \d+/250; no picture was saved\r\n$", shown)
+
+
 @pytest.mark.parametrize("text", ["", "[a,b]", "{}", "%%", '"fox"', "++", "-5 degrees"])
 def test_the_example_takes_a_prompt_as_typed(tiny_bundle, tmp_path, text):
     run = generate("--steps", "2", "--negative-prompt", text, "--", tiny_bundle, text, tmp_path / "a.png")
@@ -90,6 +112,7 @@ def test_the_example_takes_a_prompt_as_typed(tiny_bundle, tmp_path, text):
         ("a.png", ["--seed", "-1"], "--seed can't be '-1'"),
         ("a.png", ["--cfg", "4,5"], "--cfg can't be '4,5'"),
         ("a.png", ["--backend", "cuda"], "built without cuda"),
+        ("a.png", ["--threads", "-1"], "threads must be"),
         ("a.jpg", [], "name a .png file"),
         ("a" * 300 + ".png", ["--backend", "cuda"], "can't write"),
     ],

@@ -24,6 +24,7 @@ CASES = {
     "guidance 0": {"guidance_scale": 0.0, "negative_prompt": "snow"},
     "guidance 0, no negative": {"guidance_scale": 0.0},
     "guidance 1": {"guidance_scale": 1.0, "negative_prompt": "snow"},
+    "prompt like a label": {"prompt": " Negative\tprompt: a", "negative_prompt": "Negative prompt: b"},
     "empty": {"prompt": " \t"},
     "truncated": {"prompt": "fox " * 200, "negative_prompt": "rain " * 300},
     "scripts": {"prompt": "cafe\u0301\n\u72d0 \U0001f98a\0<|endoftext|>"},
@@ -70,6 +71,13 @@ def test_size_scalars_are_rounded_as_the_bundle_says(driver, copy, python, round
         wanted = rounded(**call).images
     assert_within_one_level(pixels(driver.generate(**call)), wanted)
     assert not np.array_equal(wanted[0], python(**call).images[0])
+
+
+def test_a_model_name_is_quoted_as_in_python(driver, copy):
+    copy.set("model.name", 'r\xe9d\\, Seed: 3\n"x"')
+    driver.open(copy.save())
+    with Pipeline(copy.folder, "cpu") as pipe:
+        assert driver.generate(**FOX)["parameters"] == [pipe.parameters(pipe.plan(**FOX)[0]).encode()]
 
 
 def test_a_drawn_seed_is_reported(native):

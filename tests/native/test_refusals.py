@@ -90,12 +90,16 @@ def test_a_folder_that_is_no_bundle(driver, tmp_path, text, words):
         ("embeddings.file", "parts/../../x", BundleError, "must stay inside the bundle"),
         ("tokenizer", "unlisted.json", BundleError, "no checksum for unlisted.json"),
         ("embeddings.offset", 2**62, BundleError, "overruns"),
-        ("embeddings.shape", [2**31 - 1] * 4, BundleError, "overruns"),
+        ("embeddings.shape", [2**31 - 1] * 4, BundleError, "overruns|shape of embeddings"),
         ("embeddings.offset", -64, BundleError, "damaged at embeddings.offset"),
         ("embeddings.dtype", "float64", BundleError, "damaged at embeddings.dtype"),
         ("buckets", [], BundleError, "damaged at buckets"),
+        ("limits.max_steps", 1000, BundleError, "has no schedule for 251 steps"),
+        ("boundary_mean.shape", [10**400], BundleError, "damaged"),
+        ("buckets", [{}] * 300_000, BundleError, "past the limit of 1 MiB"),
         ("limits.max_batch", 0, BundleError, "damaged at limits.max_batch"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_damaged_manifest_is_refused_as_in_python(driver, copy, place, value, error, words):
     copy.set(place, value)
@@ -105,14 +109,14 @@ def test_a_damaged_manifest_is_refused_as_in_python(driver, copy, place, value, 
 @pytest.mark.parametrize(
     ("place", "value", "words"),
     [
-        ("embeddings.dtype", "int32", "damaged at embeddings"),
+        ("embeddings.dtype", "int32", "damaged at .*embeddings"),
         ("embeddings.shape", [300, 48], "damaged"),
         ("boundary_mean.offset", 2, "not aligned"),
-        ("empty_hidden.shape", [1, 24], "damaged at empty_hidden"),
-        ("eos_id", 10**6, "damaged at eos_id"),
-        ("buckets.0.width", 160, "damaged at buckets.0.cos"),
+        ("empty_hidden.shape", [1, 24], "empty_hidden.* doesn't fit"),
+        ("eos_id", 10**6, "damaged at .*eos_id"),
+        ("buckets.0.width", 160, "damaged at buckets.0.*cos"),
         ("buckets.0.width", 130, "multiples of 32"),
-        ("samplers.heun.rows.shape", [100, 6], "damaged at samplers.heun.rows"),
+        ("samplers.heun.rows.shape", [100, 6], "damaged at samplers.heun.*rows"),
         ("samplers.heun.rows.shape", [100, 7], "heun has no schedule"),
         ("samplers.euler.starts.shape", [9], "euler has no schedule for 8 steps"),
         ("samplers.euler.starts.offset", 0, "euler has no schedule"),
@@ -120,8 +124,14 @@ def test_a_damaged_manifest_is_refused_as_in_python(driver, copy, place, value, 
 )
 def test_tables_that_do_not_fit(driver, copy, place, value, words):
     copy.set(place, value)
-    with pytest.raises(BundleError, match=words):
-        driver.open(copy.save())
+    assert_both_refuse(driver, copy.save(), BundleError, words)
+
+
+def test_the_remedy_builds_the_same_model_and_replaces_nothing(driver, copy):
+    copy.set("model.name", "base")
+    copy.manifest["targets"].remove(copy.cpu)
+    command = f"`tsubu-export build --model base .*--backend cpu --out {re.escape(str(copy.folder))}-cpu`"
+    assert_both_refuse(driver, copy.save(), BackendError, command)
 
 
 def places(node, prefix=""):

@@ -16,7 +16,7 @@ public:
         precision = target.precision;
         device = concat(system.machine, " CPU");
         for (const Stage stage : {encoder, conditioner, step, decoder}) {
-            sessions_.emplace_back(bundle, target.stages[stage], session_options(threads));
+            sessions_.push_back(open_session(bundle, target.stages[stage], session_options(threads)));
         }
     }
 

@@ -45,7 +45,8 @@ public:
             options.AddConfigEntry("optimization.disable_specified_optimizers", "SimplifiedLayerNormFusion");
             options.AddConfigEntry("session.record_ep_graph_assignment_info", "1");
             options.AppendExecutionProvider_CUDA_V2(*provider);
-            require_on_gpu(sessions_.emplace_back(bundle, target.stages[stage], std::move(options)), stage);
+            sessions_.push_back(open_session(bundle, target.stages[stage], std::move(options)));
+            require_on_gpu(sessions_.back(), stage);
         }
     }
 

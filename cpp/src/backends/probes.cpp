@@ -76,8 +76,8 @@ void check_once(Bundle& bundle, const Tokenizer& tokenizer, const Target& target
                              double limit) {
         if (found <= limit) return;
         fail(TSUBU_ERROR_BACKEND, "the ", stage, " stage is wrong on ", backend.fingerprint(), ": its ", output, " (",
-             label, ") is ", found, " from PyTorch's, past the limit of ", limit,
-             ". ", bundle.build_here(backend.name), ", or choose another back end");
+             label, ") is ", found, " from PyTorch's, past the limit of ", limit, ". ", bundle.build_here(backend.name),
+             ", or choose another back end");
     };
     for (Probe probe : bundle.manifest.probes) {
         Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));
@@ -88,7 +88,8 @@ void check_once(Bundle& bundle, const Tokenizer& tokenizer, const Target& target
     }
     Stages stages(bundle, backend);
     for (const StoredCall& call : bundle.manifest.calls) {
-        const auto label = concat(call.size.width, 'x', call.size.height, ", ", call.steps, ' ', call.sampler, " steps");
+        const auto label =
+            concat(call.size.width, 'x', call.size.height, ", ", call.steps, ' ', call.sampler, " steps");
         require("pipeline", "latent", label, run_call(bundle, tokenizer, stages, call),
                 call.limits.at(backend.precision));
     }

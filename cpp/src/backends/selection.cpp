@@ -32,8 +32,7 @@ std::unique_ptr<Backend> open_backend(Bundle& bundle, const Tokenizer& tokenizer
     std::vector<Target> built = bundle.manifest.targets;
     std::erase_if(built, [&](const Target& target) { return target.backend != name; });
     if (built.empty()) {
-        fail(TSUBU_ERROR_BACKEND, bundle.folder.string(), " has no files for ", name,
-             ". ", bundle.build_here(name));
+        fail(TSUBU_ERROR_BACKEND, bundle.folder.string(), " has no files for ", name, ". ", bundle.build_here(name));
     }
     try {
         auto backend = opener(bundle, built, options);

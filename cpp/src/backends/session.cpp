@@ -85,13 +85,13 @@ void fail_onnxruntime(std::string_view doing, std::string_view said) {
          ". Check the bundle with `tsubu-export verify`");
 }
 
-Session::Session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options)
-    : name((bundle.folder / files.front()).string()),
-      session(attempt("load " + name, [&] { return load_copies(bundle, files, options); })),
-      outputs(session.GetOutputNames()) {
+Session open_session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options) {
+    const std::string name = (bundle.folder / files.front()).string();
+    Session opened{name, attempt("load " + name, [&] { return load_copies(bundle, files, options); })};
 #ifdef __GLIBC__
     malloc_trim(0);  // or the heap would keep what the copies took: 0.3 GiB for Small
 #endif
+    return opened;
 }
 
 Tensors Session::run(const Tensors& inputs, const Ort::RunOptions& options) {

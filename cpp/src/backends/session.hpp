@@ -29,15 +29,15 @@ auto attempt(std::string_view doing, const auto& work) {
 }
 
 struct Session {
-    // `files` are a graph and its weights.
-    Session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options);
-
     // From host memory to host memory.
     Tensors run(const Tensors& inputs, const Ort::RunOptions& options = Ort::RunOptions(nullptr));
 
     std::string name;
     Ort::Session session;
-    std::vector<std::string> outputs;
+    std::vector<std::string> outputs = session.GetOutputNames();
 };
+
+// `files` are a graph and its weights.
+Session open_session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options);
 
 }  // namespace tsubu::core

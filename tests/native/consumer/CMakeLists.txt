@@ -11,5 +11,7 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
 
 add_executable(driver driver.cpp)
 target_link_libraries(driver tsubu::tsubu Threads::Threads)
+add_executable(forks forks.c)
+target_link_libraries(forks tsubu::tsubu)
 add_executable(contract contract.c)
 target_link_libraries(contract tsubu::tsubu)

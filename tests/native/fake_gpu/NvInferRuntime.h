@@ -68,12 +68,14 @@ struct IExecutionContext {
 };
 
 struct ICudaEngine {
+    Ort::Env environment{ORT_LOGGING_LEVEL_FATAL};
     core::Session graph;
     std::vector<std::string> names = graph.session.GetInputNames();
     const size_t input_count = names.size();
     std::map<std::string, DataType> types;
 
-    explicit ICudaEngine(const std::string& path) : graph(path, core::session_options(1)) {
+    explicit ICudaEngine(const std::string& path)
+        : graph{path, Ort::Session(environment, path.c_str(), core::session_options(1))} {
         names.insert(names.end(), graph.outputs.begin(), graph.outputs.end());
         for (size_t at = 0; at < names.size(); ++at) {
             const auto info = at < input_count ? graph.session.GetInputTypeInfo(at)
