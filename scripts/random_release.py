@@ -1,12 +1,15 @@
 """Write a release with random weights, for benchmarks and full-size checks. Its pictures mean nothing."""
 
 import argparse
+import json
+import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
+from transformers import PreTrainedTokenizerBase, Qwen2Tokenizer, Qwen3_5TextConfig, Qwen3_5TextModel
 
 from scripts import release_files as files
 from tsubu_export.reference.dit import BASE, SMALL, DiT, DiTSpec
@@ -31,6 +34,8 @@ class Shared:
     vae_layers: int
     vae_groups: int
     buckets: tuple[files.Size, ...]
+    end_token: int | None = None
+    """Its id, where the vocabulary is to be as large as the real one."""
 
 
 FULL = Shared(
@@ -50,9 +55,10 @@ FULL = Shared(
     vae_widths=(128, 128, 256, 256, 512),
     vae_layers=2,
     vae_groups=32,
+    end_token=248_044,
     buckets=files.with_transposes(
-        *[(512, 512), (512, 480), (544, 480), (544, 448), (576, 448)],
-        *[(576, 416), (608, 416), (640, 384), (672, 384), (672, 352)],
+        *[(512, 512), (512, 480), (576, 448), (576, 416), (608, 416)],
+        *[(640, 384), (704, 352), (768, 320), (832, 288), (960, 256)],
     ),
 )
 TOY = Shared(
@@ -111,6 +117,25 @@ def random_encoder_weights(config: Qwen3_5TextConfig, seed: int) -> dict[str, Te
     return random_weights(encoder, seed)
 
 
+def random_tokenizer(end_token: int | None, seed: int) -> PreTrainedTokenizerBase:
+    """WORDS as whole tokens, then random merges up to the end token, so that it loads as slowly as the real one."""
+    trained = files.train_tokenizer(WORDS.split())
+    if end_token is None:
+        return trained
+    model = json.loads(trained.backend_tokenizer.to_str())["model"]
+    tokens = dict.fromkeys(token for token in model["vocab"] if token != trained.eos_token)
+    merges: list[Any] = [tuple(pair) for pair in model["merges"]]
+    pieces, choose = list(tokens), random.Random(seed).choice
+    while len(tokens) < end_token:
+        left, right = choose(pieces), choose(pieces)
+        if left + right not in tokens:
+            tokens[left + right] = None
+            merges.append((left, right))
+            if len(left + right) <= 5:  # which keeps the mean length near the real one's, about 8 bytes
+                pieces.append(left + right)
+    return Qwen2Tokenizer({token: id for id, token in enumerate([*tokens, trained.eos_token])}, merges)
+
+
 def write_random_release(root: Path, model: str = "tiny", seed: int = 0) -> Path:
     """Add `model` to the release at `root`, keeping an encoder and a VAE that are there. Returns `root`."""
     folder, step, spec, shared = MODELS[model]
@@ -122,11 +147,13 @@ def write_random_release(root: Path, model: str = "tiny", seed: int = 0) -> Path
     # Each part's JSON file is written last, so an interrupted part is written again.
     if not (root / files.ENCODER_FOLDER / "tsubudit-qwen.json").exists():
         weights = random_encoder_weights(shared.encoder, seed + 1)
-        files.write_encoder(root, shared.encoder, weights, files.train_tokenizer(WORDS.split()))
+        files.write_encoder(root, shared.encoder, weights, random_tokenizer(shared.end_token, seed))
     if not (root / files.VAE_FOLDER / "config.json").exists():
         vae.load_state_dict(random_weights(vae, seed + 2), assign=True)
         files.write_vae(root, vae, mean, log_std.exp())
-    files.write_snapshot(root, folder, step, spec, random_weights(dit, seed + 3), boundary_mean, shared.buckets)
+    files.write_snapshot(
+        root, folder, step, spec, random_weights(dit, seed + 3), boundary_mean, shared.buckets, untrained=True
+    )
     return root
 
 

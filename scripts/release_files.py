@@ -92,9 +92,16 @@ def write_vae(root: Path, vae: Vae, mean: Tensor, std: Tensor, dtype: torch.dtyp
 
 
 def write_snapshot(
-    root: Path, model: str, step: int, spec: DiTSpec, weights: Mapping[str, Tensor], mean: Tensor, sizes: Iterable[Size]
+    root: Path,
+    model: str,
+    step: int,
+    spec: DiTSpec,
+    weights: Mapping[str, Tensor],
+    mean: Tensor,
+    sizes: Iterable[Size],
+    **notes: Any,
 ) -> Path:
-    """One EMA snapshot, whose VAE is the release's own."""
+    """One EMA snapshot, whose VAE is the release's own. `notes` go into its metadata."""
     folder = root / model / "snapshots" / f"snapshot-{step:08d}"
     write_weights(folder / "ema.safetensors", weights, torch.bfloat16)
     metadata = {
@@ -108,6 +115,7 @@ def write_snapshot(
         "boundary_mean": mean.tolist(),
         "model_lock": {"models": {"vae": {"id": VAE_FOLDER, "revision": None}}},
         "buckets": [{"width": width, "height": height} for width, height in sizes],
+        **notes,
     }
     write_json(folder / "metadata.json", metadata)
     names = ("ema.safetensors", "metadata.json")

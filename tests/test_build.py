@@ -1,19 +1,24 @@
 """Rebuilding: nothing stale, nothing lost."""
 
 import os
+import re
 import resource
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import tsubu_export
 from scripts.random_release import write_random_release
 from tests.helpers import QUICK, SCRIPTS, edit_manifest, release_arguments, stage_files
+from tsubu_export import origin
 from tsubu_export.bundling.build import BuildOptions, build
-from tsubu_export.errors import BuildError
+from tsubu_export.errors import BuildError, ReleaseError
 from tsubu_runtime import BundleError, Pipeline, RequestError
+from tsubu_runtime.bundle import Bundle
 
 
 @pytest.fixture
@@ -45,7 +50,7 @@ def test_a_second_build_redoes_only_what_changed(options):
             pipe("a fox", width=128, height=128)
 
 
-def test_other_weights_at_the_same_path_and_time_are_rebuilt(options, tmp_path):
+def test_other_weights_at_the_same_path_and_time_are_rebuilt(options, tmp_path, caplog):
     root = shutil.copytree(options.release.source, tmp_path / "release")
     options = replace(options, release=replace(options.release, source=str(root), vae=str(root / "vae")))
     times = {path: path.stat() for path in root.rglob("*")}
@@ -54,7 +59,7 @@ def test_other_weights_at_the_same_path_and_time_are_rebuilt(options, tmp_path):
     for path, stat in times.items():
         os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     exported = {phase.split()[2] for phase in work(options) if phase.startswith("Exporting")}
-    assert exported == {"conditioner", "step"}
+    assert exported == {"conditioner", "step"} and "no longer has the weights" in caplog.text
     shutil.rmtree(root)
     assert np.abs(picture(options.out) - old).max() > 0.05
 
@@ -127,6 +132,32 @@ def test_impossible_builds_are_refused(options, change, message):
         build(replace(options, **change))
 
 
-def test_an_untrained_bucket_is_refused(options):
-    with pytest.raises(BuildError, match=r"no bucket 500x500; choose --buckets from .*160x96"):
+def test_typed_buckets_overrule_the_releases_list(options, caplog):
+    with pytest.raises(ReleaseError, match="multiples of 32"):
         build(replace(options, release=replace(options.release, buckets=((500, 500),))))
+    build(replace(options, backend="cpu", release=replace(options.release, buckets=((64, 192),))))
+    assert "building 64x192, which the release doesn't list" in caplog.text
+    assert picture(options.out).shape == (1, 192, 64, 3)
+
+
+def test_another_models_bundle_is_replaced_only_when_asked(options, caplog):
+    edit_manifest(options.out, lambda manifest: manifest["model"].update(name="base", digests={"dit": "theirs"}))
+    before = (options.out / "manifest.json").read_bytes()
+    with pytest.raises(BuildError, match=r"holds a bundle of the base model, not of small; .*--replace"):
+        build(options)
+    assert (options.out / "manifest.json").read_bytes() == before
+    assert build(replace(options, replace=True)).model.name == "small"
+    assert re.search(r"no longer has the weights \w{10} \(base, snapshot 1000\)$", caplog.text)
+
+
+def test_a_bundle_holds_no_path_of_its_builder(tiny_release, tiny_bundle, demo_bundle, tmp_path, monkeypatch):
+    private = [Path(tiny_release.source).parent, Path(tsubu_export.__file__).parent]
+    for path in [*tiny_bundle.rglob("*.*"), *demo_bundle.rglob("*.*")]:
+        assert not [folder for folder in private if bytes(folder) in path.read_bytes()], path
+    assert origin.reopen(Bundle(tiny_bundle)).release.options.source == tiny_release.source
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # another machine
+    assert origin.reopen(Bundle(demo_bundle)).release.name == "demo"
+    with pytest.raises(ReleaseError, match="name that folder with --source"):
+        origin.reopen(Bundle(tiny_bundle))
+    assert origin.reopen(Bundle(tiny_bundle), source=tiny_release.source).release.snapshot == 1000

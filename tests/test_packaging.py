@@ -31,9 +31,11 @@ def test_an_installed_copy_builds_and_runs_the_demo(origin, wheel, tmp_path):
     if origin == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     pip("install", "--no-deps", "--target", tmp_path / "site", wheel if origin == "wheel" else f"git+{ROOT.as_uri()}")
-    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "check": True}
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    elsewhere = {"cwd": tmp_path, "env": environment, "check": True}
     command(tmp_path / "site/bin/tsubu-export", "build", "--model", "demo", "--buckets", "128x128", **elsewhere)
-    assert str(tmp_path / "site") in (tmp_path / "engines/demo/manifest.json").read_text()
+    (note,) = tmp_path.glob("cache/tsubu/releases/*")
+    assert str(tmp_path / "site") in note.read_text()
     saved = command(tmp_path / "site/bin/tsubu-run", PROMPT, **elsewhere).stdout.strip()
     assert Image.open(tmp_path / saved).text["parameters"].endswith("Model: demo")
 

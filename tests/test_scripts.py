@@ -10,8 +10,9 @@ from transformers import Qwen3_5TextModel
 
 from scripts import random_release, release_files, train_demo
 from scripts.demo import autoencoder, denoiser
-from scripts.demo.pictures import COLOURS, SCENES, Scene, colours_right, draw, read_scene
+from scripts.demo.pictures import SCENES, colours_right, read_scene
 from scripts.demo.score import generate
+from tsubu_export.proof.pictures import COLOURS, Scene, draw
 from tsubu_export.reference.models import Models
 from tsubu_export.release import ReleaseOptions, open_release
 from tsubu_export.release.sources import DEMO_RELEASE
@@ -29,7 +30,14 @@ def test_full_size_shapes_have_the_real_parameter_counts():
     del encoder.norm
     assert sum(parameter.numel() for parameter in encoder.parameters()) == 503_335_840
     assert sum(parameter.numel() for parameter in vae.parameters()) == 69_836_067
-    assert len(set(full.buckets)) == 19
+    assert len(set(full.buckets)) == 19 and (256, 960) in full.buckets
+
+
+def test_a_padded_vocabulary_keeps_its_words_and_ends_with_the_end_token():
+    tokenizer = random_release.random_tokenizer(5000, seed=0)
+    assert (tokenizer.eos_token_id, len(tokenizer)) == (5000, 5001)
+    assert len(tokenizer.encode("a red fox in the snow")) == 6
+    assert tokenizer.decode(tokenizer.encode("zqxj \u72d0 caf\u00e9")) == "zqxj \u72d0 caf\u00e9"
 
 
 def test_a_seed_fixes_a_random_release_and_shared_parts_are_kept(tmp_path):

@@ -6,8 +6,14 @@ from tsubu_export.commands import bench, build, doctor, inspect, onnx, verify
 from tsubu_runtime import console
 
 app = console.make_app()
-app.info.help = "Turns a tsubuDiT release into verified engines."
 app.info.no_args_is_help = False
+
+
+@app.callback()
+def _options(version: console.Version = False) -> None:
+    """Turns a tsubuDiT release into verified engines."""
+
+
 app.command()(build.build)
 app.command()(verify.verify)
 app.command()(inspect.inspect)

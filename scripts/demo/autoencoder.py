@@ -10,7 +10,8 @@ from torch import Tensor
 
 from scripts import release_files as files
 from scripts.demo.optimise import optimise
-from scripts.demo.pictures import SCENES, draw
+from scripts.demo.pictures import SCENES
+from tsubu_export.proof.pictures import draw
 
 BUCKETS = files.with_transposes((128, 128), (160, 96))
 CROP = 64

@@ -1,42 +1,14 @@
-"""The demo's world: the pictures that it learns from, and the pixel test of those that it makes. NumPy only."""
-
-import math
-from dataclasses import dataclass
+"""The demo's world: the scenes that it learns, and the pixel test of the pictures that it makes. NumPy only."""
 
 import numpy as np
 
-COLOURS = {
-    "red": (220, 40, 40),
-    "green": (40, 170, 70),
-    "blue": (40, 80, 220),
-    "yellow": (245, 215, 40),
-    "white": (245, 245, 245),
-    "black": (20, 20, 20),
-}
-PALETTE = np.array(list(COLOURS.values()), dtype=np.float32) / 255
-
-# Each shape's area when its centre is one unit from its sides.
-AREAS = {"circle": math.pi, "square": 4.0, "triangle": 3 * math.sqrt(3)}
-SHAPES = tuple(AREAS)
+from tsubu_export.proof.pictures import COLOURS, PALETTE, SHAPES, Scene, coverage
 
 COLOUR_TOLERANCE = 0.2  # RGB distance in [0, 1] units; the closest two colours are 0.68 apart
 MIN_BORDER = 0.95  # share of the border in the background's colour
 MIN_OBJECT = 0.04  # share of the picture in the object's colour
 MIN_EXPLAINED = 0.92  # share of the picture in either; the soft edge is in neither
 MIN_OVERLAP = 0.85  # intersection over union with the best ideal shape
-
-
-@dataclass(frozen=True)
-class Scene:
-    """What a picture shows. `read_scene` leaves a field None when the pixels don't settle it."""
-
-    colour: str | None
-    shape: str | None
-    background: str | None
-
-    @property
-    def caption(self) -> str:
-        return f"a {self.colour} {self.shape} on a {self.background} background"
 
 
 SCENES = tuple(
@@ -46,43 +18,6 @@ SCENES = tuple(
     for background in COLOURS
     if colour != background
 )
-
-
-def coverage(shape: str, x: float, y: float, area: float, width: int, height: int) -> np.ndarray:
-    """[height, width]: how much of each pixel the upright shape with its centroid at (x, y) covers."""
-    dx = np.abs(np.arange(width, dtype=np.float32) - x)
-    dy = np.arange(height, dtype=np.float32)[:, None] - y
-    if shape == "circle":
-        distance = np.hypot(dx, dy)
-    elif shape == "square":
-        distance = np.maximum(dx, np.abs(dy))
-    else:
-        distance = np.maximum(dy, (math.sqrt(3) * dx - dy) / 2)
-    return np.clip(math.sqrt(area / AREAS[shape]) - distance + 0.5, 0, 1)
-
-
-def draw(scene: Scene, width: int, height: int, rng: np.random.Generator, spread: float = 1) -> np.ndarray:
-    """Float32 [height, width, 3] in [0, 1], with the shape at a random size and place, clear of the border.
-
-    A `spread` below 1 keeps both nearer the middle of their ranges.
-    """
-
-    def between(low: float, high: float) -> float:
-        inset = (1 - spread) * (high - low) / 2
-        return rng.uniform(low + inset, high - inset)
-
-    assert scene.colour and scene.shape and scene.background
-    span = between(0.42, 0.66) * min(width, height)
-    # The distances from the centroid to the bottom, the top and either side.
-    below, above, beside = span / 2, span / 2, span / 2
-    if scene.shape == "triangle":
-        below, above, beside = 0.36 * span, 0.72 * span, 0.63 * span
-    margin = 7
-    x = between(beside + margin, width - 1 - beside - margin)
-    y = between(above + margin, height - 1 - below - margin)
-    alpha = coverage(scene.shape, x, y, AREAS[scene.shape] * below**2, width, height)
-    front, back = (PALETTE[list(COLOURS).index(name)] for name in (scene.colour, scene.background))
-    return back + alpha[..., None] * (front - back)
 
 
 def read_shape(mask: np.ndarray) -> str | None:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from scripts.demo.pictures import SCENES, Scene, colours_right, read_scene
+from scripts.demo.pictures import SCENES, colours_right, read_scene
 from scripts.release_files import Size
+from tsubu_export.proof.pictures import Scene
 from tsubu_export.reference import recipe
 from tsubu_export.reference.models import Models
 from tsubu_export.release import ReleaseOptions, open_release

@@ -10,17 +10,18 @@ import pytest
 from safetensors.torch import load, save_file
 
 from tsubu_export.release import ReleaseOptions, open_release
+from tsubu_export.release.sources import DEMO_RELEASE
 
 
 class Copy:
     def __init__(self, root):
         self.root = root
-        self.snapshot = max(root.glob("small/snapshots/*"))
+        self.snapshot = max(root.glob("*/snapshots/*"))
         self.weights = self.snapshot / "ema.safetensors"
         self.encoder = root / "artifacts/qwen-truncated"
 
     def open(self, **options):
-        return open_release(ReleaseOptions(**{"source": str(self.root), **options}))
+        return open_release(ReleaseOptions(**{"model": self.snapshot.parts[-3], "source": str(self.root), **options}))
 
     def seal(self):
         names = ("ema.safetensors", "metadata.json")
@@ -44,6 +45,11 @@ class Copy:
 @pytest.fixture
 def copy(tiny_release, tmp_path):
     return Copy(Path(shutil.copytree(tiny_release.source, tmp_path / "release")))
+
+
+@pytest.fixture
+def demo(tmp_path):
+    return Copy(Path(shutil.copytree(DEMO_RELEASE, tmp_path / "release")))
 
 
 @pytest.fixture(autouse=True)

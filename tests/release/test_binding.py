@@ -25,20 +25,23 @@ SPECS = [
 SETTINGS = settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 
 
-def draft_of(error):
-    return json.loads(Path(re.search(r"each list of (.+\.json)", str(error))[1]).read_text())
+def draft_of(message):
+    return json.loads(Path(re.search(r"each list of (.+\.json)", str(message))[1]).read_text())
 
 
-def bind_answering(spec, names, shapes=None):
+def bind_answering(spec, names):
     """Plays a user who knows the truth and answers each draft. Returns the binding and the rounds it took."""
     key_map = {}
     for rounds in range(4):
         try:
-            return bind(shapes or stored_shapes(spec, names), spec.text_width, key_map), rounds
+            binding = bind(stored_shapes(spec, names), spec.text_width, key_map)
+            if not binding.open_roles:
+                return binding, rounds
+            draft = draft_of(binding.ask())
         except ReleaseError as error:
             draft = draft_of(error)
-            assert all(names[role] in answer for role, answer in draft.items())
-            key_map = {role: names[role] for role in draft}
+        assert all(names[role] in answer for role, answer in draft.items())
+        key_map = {role: names[role] for role in draft}
     pytest.fail("the drafts never settled the binding")
 
 
@@ -58,7 +61,7 @@ def test_meaningful_names_bind_unaided(spec, scheme, offset):
     for role in [role for role in names if role.endswith("offset")]:
         shapes[names[role]] = (*offset[:-1], 9 * spec.width // math.prod(offset[:-1]))
     binding = bind(dict(sorted(shapes.items())), spec.text_width, {})
-    assert (binding.spec, binding.names) == (spec, names)
+    assert (binding.spec, binding.names, binding.open_roles) == (spec, names, {})
 
 
 @SETTINGS
@@ -78,14 +81,12 @@ def test_meaningless_names_bind_rightly_or_are_asked_about(spec, scheme):
         ({"lists": ["b", "c", "a"], "skips": ["skips.{index}"]}, "input_blocks.0.modulation_offset"),
     ],
 )
-def test_two_readings_are_refused_and_one_answer_serves_every_block(scheme, question):
+def test_two_readings_are_left_open_and_one_answer_serves_every_block(scheme, question):
     names = rename(SMALL, **scheme)
-    with pytest.raises(ReleaseError, match=r"could be .*--key-map") as refusal:
-        bind(stored_shapes(SMALL, names), 1024, {})
-    draft = draft_of(refusal.value)
+    draft = draft_of(bind(stored_shapes(SMALL, names), 1024, {}).ask())
     assert len(draft[question]) == 2
-    assert len(draft) <= 3
-    assert bind(stored_shapes(SMALL, names), 1024, draft | {question: names[question]}).names == names
+    answered = bind(stored_shapes(SMALL, names), 1024, draft | {question: names[question]})
+    assert answered.names == names
 
 
 def test_sizes_and_the_tree_decide_without_words():
@@ -93,9 +94,17 @@ def test_sizes_and_the_tree_decide_without_words():
     assert bind(stored_shapes(SMALL, names), 1024, {}).names == names
 
 
-def test_list_names_that_contradict_their_sizes_are_refused():
-    with pytest.raises(ReleaseError, match="which block list"):
-        bind(stored_shapes(SMALL, rename(SMALL, lists=["mid", "down", "up"])), 1024, {})
+def test_sizes_outrank_list_names_that_contradict_them():
+    names = rename(SMALL, lists=["mid", "down", "up"])
+    assert bind(stored_shapes(SMALL, names), 1024, {}).names == names
+
+
+@pytest.mark.parametrize("skips", ["{block}.skip_proj", "{block}.1", "skips.{index}.0"])
+@pytest.mark.parametrize("spec", SPECS)
+def test_blocks_in_inner_lists_bind(spec, skips):
+    names = rename(spec, wrapper=["0."], skips=[skips])
+    binding = bind(stored_shapes(spec, names), spec.text_width, {})
+    assert (binding.names, binding.open_roles) == (names, {})
 
 
 def test_a_full_key_map_opens_names_with_no_structure():
@@ -103,6 +112,9 @@ def test_a_full_key_map_opens_names_with_no_structure():
     names = {role: f"t{number}" for role, number in zip(shapes_of(SMALL), numbers, strict=True)}
     binding, rounds = bind_answering(SMALL, names)
     assert (binding.names, rounds) == (names, 1)
+    for missing in ("final_head.weight", "middle_blocks.2.feed_forward.output.bias"):
+        partial = {role: name for role, name in names.items() if role != missing}
+        assert bind(stored_shapes(SMALL, names), 1024, partial).names == names
 
 
 def test_a_key_map_overrides_the_names_only_where_it_says():
@@ -139,7 +151,7 @@ def test_a_bad_key_map_is_explained(key_map, message):
         ("output_blocks.0.skip_proj.", "output_blocks.0"),
         ("middle_blocks.0.", "gaps"),
         ("middle_blocks.2.", "gaps"),
-        ("input_blocks.5.", "gaps"),
+        ("input_blocks.5.", "lost a block.* 5 in input_blocks"),
         ("final_head.", "final_head.weight"),
         ("text_conditioner.output_norm.", "output_norm"),
     ],
@@ -158,6 +170,13 @@ def test_an_extra_tensor_is_named_and_can_be_ignored(extra):
     with pytest.raises(ReleaseError, match=name):
         bind(shapes, 1024, {})
     assert bind(shapes, 1024, {"ignore": [name[:7].split(".")[0] + "*"]}).ignored.keys() == extra.keys()
+
+
+def test_an_unmerged_lora_is_not_something_to_ignore():
+    lora = {f"input_blocks.0.self_attention.qkv.lora_{n}.weight": s for n, s in (("A", (4, 512)), ("B", (1536, 4)))}
+    with pytest.raises(ReleaseError, match=r"unmerged LoRA.*Merge it into a copy") as refusal:
+        bind(shapes_of(SMALL) | lora, 1024, {})
+    assert "ignore" not in str(refusal.value)
 
 
 def test_an_encoder_of_another_width_is_refused():

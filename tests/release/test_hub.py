@@ -8,13 +8,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, snapshot_download
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.release import ReleaseOptions, open_release
 
 RELEASE, VAE = "nazunaex/tsubuDiT-beta", "owner/vae"
 COMMITS = {RELEASE: "a" * 40, VAE: "b" * 40}
+
+
+def hub_hash(path, content):
+    if path.endswith(".safetensors"):
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -29,12 +35,17 @@ class Handler(BaseHTTPRequestHandler):
         files, commit = hub.files[repository], COMMITS[repository]
         if revision not in (commit, "main" if repository == RELEASE else "v1"):
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        etags = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
+        etags = {path: hub_hash(path, content) for path, content in files.items()}
         if kind == "resolve":
             path = "/".join(file)
-            return self.reply(200, files[path], {"X-Repo-Commit": commit, "ETag": f'"{etags[path]}"'})
+            return self.reply(
+                200, hub.in_transit(path, files[path]), {"X-Repo-Commit": commit, "ETag": f'"{etags[path]}"'}
+            )
         tree = [{"type": "file", "path": path, "size": len(files[path]), "oid": etags[path]} for path in files]
-        info = {"id": repository, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+        siblings = [{"rfilename": path, "blobId": etags[path]} for path in files]
+        for file in [file for file in siblings if len(file["blobId"]) == 64]:
+            file.update(blobId="c" * 40, lfs={"sha256": file["blobId"], "size": 1, "pointerSize": 1})
+        info = {"id": repository, "sha": commit, "siblings": siblings}
         self.reply(200, json.dumps(tree if kind == "tree" else info).encode())
 
     do_HEAD = do_GET
@@ -65,7 +76,7 @@ def hub(copy, tmp_path, monkeypatch):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files = {RELEASE: contents(copy.root) | unwanted, VAE: contents(copy.root / "vae") | unwanted}
-    server.requests, server.status = [], 200
+    server.requests, server.status, server.in_transit = [], 200, lambda _, content: content
     endpoint = f"http://127.0.0.1:{server.server_port}"
     # What HF_ENDPOINT and its kin would set, had the client not been imported yet.
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -110,6 +121,40 @@ def test_the_cache_serves_when_the_hub_is_gone(hub, tmp_path):
     assert linked.weights.is_symlink()
     assert linked.digests == online.digests
     assert linked.load_tokenizer().eos_token_id is not None
+
+
+def flipped(content):
+    return content[:-3] + bytes([content[-3] ^ 1]) + content[-2:]
+
+
+FROZEN = ["artifacts/qwen-truncated/model.safetensors", "diffusion_pytorch_model.safetensors"]
+
+
+@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize("name", FROZEN)
+def test_a_damaged_download_fails_the_hubs_hash(hub, monkeypatch, name, links):
+    monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_, **__: links)
+    hub.in_transit = lambda path, content: flipped(content) if path == name else content
+    with pytest.raises(ReleaseError, match=f"{name} doesn't have the hash that the hub gave"):
+        open_release(ReleaseOptions())
+
+
+def test_later_damage_fails_the_hubs_hash_with_no_network(hub, tmp_path):
+    release = open_release(ReleaseOptions())
+    assert {"model.safetensors", "tokenizer.json", "config.json"} <= set(release.findings["hashes_checked"])
+    local = ReleaseOptions(source=snapshot_download(RELEASE, local_dir=tmp_path / "local"), vae=str(release.vae_folder))
+    stop(hub)
+    assert open_release(local).digests == release.digests
+    for options, path in [
+        (local, tmp_path / "local" / FROZEN[0]),
+        (release.options, release.vae_folder / FROZEN[1]),
+        (release.options, release.encoder_folder / "tokenizer/tokenizer.json"),
+    ]:
+        good = path.read_bytes()
+        path.write_bytes(flipped(good) if path.suffix != ".json" else good + b" ")
+        with pytest.raises(ReleaseError, match=f"{path.name} doesn't have the hash"):
+            open_release(options)
+        path.write_bytes(good)
 
 
 @pytest.mark.parametrize("status", [401, 403, 503])

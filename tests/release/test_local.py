@@ -156,6 +156,28 @@ def test_missing_hashes_can_be_allowed_and_wrong_ones_cannot(copy):
             copy.open(allow_missing_hashes=True)
 
 
+def test_the_remedy_for_ones_own_weights_keeps_them_and_works(copy):
+    listing = (copy.snapshot / "integrity.json").read_text()
+    copy.edit(copy.weights, lambda tensors: tensors["final_head.bias"].add_(1))
+    (copy.snapshot / "integrity.json").write_text(listing)
+    with pytest.raises(
+        ReleaseError, match=r"take its entry out of integrity\.json and pass --allow-missing"
+    ) as refusal:
+        copy.open()
+    assert "delete" not in str(refusal.value).lower()
+    (copy.snapshot / "integrity.json").write_text(json.dumps({"metadata.json": json.loads(listing)["metadata.json"]}))
+    assert copy.open(allow_missing_hashes=True).describe()["hashes_checked"] == ["metadata.json"]
+
+
+@pytest.mark.parametrize("text", ['{"ignore": [],}', "[]", None])
+def test_a_faulty_key_map_is_not_something_to_download(copy, tmp_path, text):
+    if text:
+        (tmp_path / "map.json").write_text(text)
+    with pytest.raises(ReleaseError, match=r"map\.json") as refusal:
+        copy.open(key_map=tmp_path / "map.json")
+    assert "download" not in str(refusal.value).lower()
+
+
 def test_a_bom_and_crlf_change_nothing(copy):
     before = copy.open()
     ids = before.load_tokenizer().encode("a red fox")
@@ -177,10 +199,11 @@ def test_a_bom_and_crlf_change_nothing(copy):
 )
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 def test_a_bad_weight_changes_one_digest_and_is_refused(copy, name, tensor, part, stage, value):
-    before = copy.open().digests
+    before = copy.open()
     copy.edit(next(copy.root.glob(name)), lambda tensors: tensors[tensor].view(-1)[17].fill_(value))
     release = copy.open()
-    assert [key for key in before if before[key] != release.digests[key]] == [part]
+    assert [key for key, digest in before.digests.items() if digest != release.digests[key]] == [part]
+    assert release.model_hash != before.model_hash
     with pytest.raises(ReleaseError, match=f"{stage} tensor {tensor}"):
         getattr(release, f"load_{part}")()
 

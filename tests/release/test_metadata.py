@@ -6,12 +6,15 @@ import pytest
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.dit import SMALL
+from tsubu_export.release.buckets import read_buckets, squarest
 from tsubu_export.release.integrity import check_hashes
-from tsubu_export.release.metadata import check_model_spec, read_buckets, read_channels, squarest
+from tsubu_export.release.metadata import check_model_spec, read_channels
 
 PATH = Path("metadata.json")
 SIZES = ((512, 512), (640, 384), (416, 608))  # no twins, so a swap shows
 PAIRS = [[w, h] for w, h in SIZES]
+DOUBLED = [[2 * w, 2 * h] for w, h in SIZES]
+IDS = [f"p{w}x{h}" for w, h in DOUBLED]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +38,15 @@ PAIRS = [[w, h] for w, h in SIZES]
         {"validation_buckets": PAIRS[:1], "train_buckets": PAIRS, "betas": [0.9, 0.999]},
         {"sources": [{"name": "a"}], "data": {"supported_resolutions": PAIRS}},
         {"data": {"shapes": PAIRS}},
+        {"buckets": [{"bucket_id": name, "size": pair} for name, pair in zip(IDS, PAIRS, strict=True)]},
+        {"buckets": [{"proto_size": big, "size": pair} for big, pair in zip(DOUBLED, PAIRS, strict=True)]},
+        {"buckets": [{"bucket_id": name, "count": 9} for name in IDS]},
+        {"buckets": dict(zip(IDS, PAIRS, strict=True))},
+        {"bucket_counts": dict.fromkeys(IDS, 9)},
+        {"bucket_counts": dict.fromkeys(IDS, 9), "preview_sizes": [[512, 512]]},
+        {"proto_buckets_1024": [*DOUBLED, [512, 2048]], "resolutions": PAIRS},
+        {"proto_buckets_1024": DOUBLED, "buckets": PAIRS},
+        {"buckets": [*PAIRS, [1024, 1024], [128, 128]]},
     ],
 )
 def test_buckets_are_found_in_any_layout(metadata):
@@ -43,7 +55,14 @@ def test_buckets_are_found_in_any_layout(metadata):
 
 @pytest.mark.parametrize(
     "metadata",
-    [{}, {"buckets": 19}, {"buckets": [[512, 512], [500, 500]]}, {"a_buckets": PAIRS[:2], "b_buckets": PAIRS[1:]}],
+    [
+        {},
+        {"buckets": 19},
+        {"buckets": [[512, 512], [500, 500]]},
+        {"a_buckets": PAIRS[:2], "b_buckets": PAIRS[::2]},
+        {"buckets": PAIRS[1:]},
+        {"buckets": DOUBLED[1:]},
+    ],
 )
 def test_typed_sizes_stand_in_for_a_list_that_cant_be_read(metadata):
     with pytest.raises(ReleaseError, match="--buckets 512x512"):
@@ -71,7 +90,7 @@ def test_channel_values_are_flattened(document):
     assert read_channels(document, "mean", 2, PATH) == (1.0, 2.5)
 
 
-@pytest.mark.parametrize("value", [None, [1], [1, float("nan")], [1, "2"], {"a": [1, 2], "b": [3, 4]}])
+@pytest.mark.parametrize("value", [None, [1], [1, float("nan")], [1, 10**400], [1, "2"], {"a": [1, 2], "b": [3, 4]}])
 def test_unusable_channel_values_are_refused(value):
     with pytest.raises(ReleaseError, match="mean"):
         read_channels({"mean": value}, "mean", 2, PATH)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
-from tsubu_export import engines, graphs
+from tsubu_export import engines, graphs, origin
 from tsubu_export.bundling import tables
-from tsubu_export.bundling.store import Destination, Report, Store
+from tsubu_export.bundling.store import Destination, Part, Report, Store
 from tsubu_export.bundling.targets import GPU_BACKENDS, Choice, choices
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.graphs.builder import Dialect
+from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release, ReleaseOptions, open_release
 from tsubu_export.verify.calls import reference_calls
@@ -44,16 +43,25 @@ class BuildOptions:
     precision: str = "auto"
     max_batch: int = 8
     gpu_arch: str | None = None
+    replace: bool = False
+    """Whether the bundle of another model may be replaced."""
 
 
 def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
     limits = Limits(max_batch=whole_number("--max-batch", options.max_batch, 1, LARGEST_BATCH))
     *earlier, last = choices(options.backend, options.precision, options.gpu_arch)
+    out = options.out.expanduser()
+    _keep_another_model(Store(out, report), options)
     report("Reading the release")
     release = open_release(options.release)
     sizes = _sizes(release, options.release.buckets)
-    with Store.open(options.out.expanduser(), report) as store:
-        builder = _Builder(store, Models(release), sizes, limits, report)
+    with Store.open(out, report) as store:
+        _keep_another_model(store, options)  # a build may have finished there meanwhile
+        proof_part = store.part("proof", _proof_inputs(release), None, lambda to: _write_proof(to, release, report))
+        (reading_file,) = proof_part.files
+        proof = Proof(origin.load_reading(out / reading_file), proof_part.content)
+        proof.report()
+        builder = _Builder(store, Models(release.read_as(proof.reading)), proof_part, sizes, limits, report)
         for choice in earlier:
             try:
                 return builder.publish(choice)
@@ -66,19 +74,58 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
             raise
 
 
+def _keep_another_model(store: Store, options: BuildOptions) -> None:
+    old = store.published()
+    if old and old.model.name != options.release.model and not options.replace:
+        raise BuildError(
+            f"{store.folder} holds a bundle of the {old.model.name} model, not of {options.release.model}; "
+            "choose another --out, or pass --replace to give that bundle up"
+        )
+
+
+def _proof_inputs(release: Release) -> list[Any]:
+    return [release.digests, release.binding.open_roles, release.buckets, release.options.allow_untrained]
+
+
+def _write_proof(destination: Destination, release: Release, report: Report) -> dict[str, Any]:
+    proof = prove(release, report)
+    origin.save_reading(destination.folder / "reading.json", proof.reading)
+    return proof.evidence
+
+
 def _sizes(release: Release, wanted: Sequence[Size] | None) -> list[Size]:
     """The default comes first."""
     if unknown := [size for size in wanted or () if size not in release.buckets]:
-        raise BuildError(
-            f"the model has no bucket {format_sizes(unknown)}; choose --buckets from {format_sizes(release.buckets)}"
+        logger.warning(
+            "building %s, which the release doesn't list among its trained sizes (%s); pictures may be poor",
+            format_sizes(unknown),
+            format_sizes(release.buckets),
         )
-    return sorted(dict.fromkeys(wanted or release.buckets), key=lambda size: size != release.default_bucket)
+    return sorted(
+        dict.fromkeys(wanted or release.buckets), key=lambda size: size not in ((512, 512), release.default_bucket)
+    )
+
+
+def _dropped(old: Manifest, new: Manifest) -> list[str]:
+    """What a bundle offered, and no longer will."""
+
+    def offers(manifest: Manifest) -> list[str]:
+        model = manifest.model
+        weights = {name: digest for name, digest in model.digests.items() if new.model.digests.get(name) != digest}
+        return [
+            *([f"the weights {model.hash} ({model.name}, snapshot {model.snapshot})"] if weights else []),
+            *(" ".join([t.backend, t.precision, *([t.engine.gpu_arch] if t.engine else [])]) for t in manifest.targets),
+            *(f"{bucket.width}x{bucket.height}" for bucket in manifest.buckets),
+        ]
+
+    return [offer for offer in offers(old) if offer not in offers(new)]
 
 
 @dataclass
 class _Builder:
     store: Store
     models: Models
+    proof: Part
     sizes: list[Size]
     limits: Limits
     report: Report
@@ -96,13 +143,17 @@ class _Builder:
                     raise VerificationError(
                         f"{failures[0]}. Nothing was published; try another --precision or --backend"
                     )
+        old = self.store.published()
+        origin.remember(self.models.release)
         self.store.publish(manifest)
+        if old and (dropped := _dropped(old, manifest)):
+            logger.warning("%s no longer has %s", self.store.folder, ", ".join(dropped))
         return manifest
 
     def _manifest(self, choice: Choice) -> Manifest:
         store, models, release = self.store, self.models, self.models.release
         digests = release.digests
-        store.files.clear()
+        store.files = dict(self.proof.files)
         text = store.part(
             "text",
             [digests["tokenizer"], digests["encoder"]],
@@ -123,9 +174,14 @@ class _Builder:
             "Running the PyTorch reference",
             lambda to: tables.write_probes(to, cases.quick(), reference_calls(models, cases)),
         )
-        source = to_jsonable_python(release.options)
         model = Model(
-            name=release.name, snapshot=release.snapshot, hash=digests["dit"][:10], digests=digests, source=source
+            name=release.name,
+            snapshot=release.snapshot,
+            hash=release.model_hash,
+            digests=digests,
+            source=origin.describe(release),
+            proof=self.proof.content,
+            reading=next(iter(self.proof.files)),
         )
         content: dict[str, Any] = text.content | constants.content | probes.content
         content["size_rounding"] = models.size_rounding

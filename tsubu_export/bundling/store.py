@@ -102,12 +102,13 @@ class Store:
                 return None
         raise BuildError(f"{path} is not a tsubu manifest, and building would replace it; choose another --out")
 
-    def part(self, name: str, depends_on: Any, doing: str, write: Callable[[Destination], Any]) -> Part:
+    def part(self, name: str, depends_on: Any, doing: str | None, write: Callable[[Destination], Any]) -> Part:
         recipe = json.dumps([_code_digest(), to_jsonable_python(depends_on)], sort_keys=True)
         prefix = f"parts/{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
         part = self._intact(prefix)
         if part is None:
-            self._report(doing)
+            if doing:
+                self._report(doing)
             part = self._write(prefix, write)
         self.files |= part.files
         return part

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tsubu_export.commands import shared
+from tsubu_export.commands import release_flags, shared
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.jobs import parse_size, whole_number
 from tsubu_runtime.manifest import STAGES
@@ -15,10 +15,10 @@ _PEERS = {"both": ("card", "expert"), "card": ("card",), "expert": ("expert",), 
 
 def bench(
     bundle: shared.BundleFolder,
-    backend: str = "auto",
+    backend: Annotated[str, typer.Option(help="auto, tensorrt, cuda, openvino or cpu.")] = "auto",
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. Default: the bundle's.")] = None,
-    batch: int = 1,
-    steps: int = 28,
+    batch: Annotated[int, typer.Option(help="Pictures in each call.")] = 1,
+    steps: Annotated[int, typer.Option(help="Heun steps.")] = 28,
     long: Annotated[bool, typer.Option("--long", help="Prompts of 96 tokens.")] = False,
     negative: Annotated[bool, typer.Option("--negative", help="With a negative prompt.")] = False,
     suite: Annotated[
@@ -28,10 +28,10 @@ def bench(
         Literal["both", "card", "expert", "none"],
         typer.Option(help="card is the recipe as printed; expert is BF16 under torch.compile."),
     ] = "both",
-    rounds: int = 3,
-    source: shared.Source = None,
-    vae: shared.Vae = None,
-    key_map: shared.KeyMap = None,
+    rounds: Annotated[int, typer.Option(help="Timed turns of each contender.")] = 3,
+    source: release_flags.Source = None,
+    vae: release_flags.Vae = None,
+    key_map: release_flags.KeyMap = None,
     as_json: shared.Json = False,
 ) -> None:
     """Times prompt to pixels beside PyTorch, interleaved in one run."""

@@ -1,41 +1,32 @@
 """`tsubu-export inspect`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tsubu_export.commands import shared
+from tsubu_export.commands.release_flags import ReleaseFlags, with_release_flags
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.manifest import MANIFEST
 
 
+@with_release_flags
 def inspect(
+    release: ReleaseFlags,
     place: Annotated[str | None, typer.Argument(help="A bundle, or a release's folder or hub id.")] = None,
-    model: shared.Model = "small",
-    buckets: shared.Buckets = "all",
-    source: shared.Source = None,
-    revision: shared.Revision = None,
-    snapshot: shared.Snapshot = None,
-    vae: shared.Vae = None,
-    vae_revision: shared.VaeRevision = None,
-    key_map: shared.KeyMap = None,
-    allow_missing_hashes: shared.AllowMissingHashes = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Describes a bundle, or a release and the role of each of its tensors."""
+    """Describes a bundle and the proof of its weights, or a release and the role that each name gives its tensor."""
     if place and _is_bundle(Path(place).expanduser()):
         description = _describe(Bundle(place))
     else:
         shared.require_export_extra()
-        from tsubu_export.release import ReleaseOptions, open_release
+        from tsubu_export.release import open_release
 
-        sizes = shared.parse_buckets(buckets)
-        options = ReleaseOptions(
-            model, place or source, revision, snapshot, vae, key_map, sizes, vae_revision, allow_missing_hashes
-        )
-        description = open_release(options).describe()
+        description = open_release(replace(release, source=place or release.source).options()).describe()
     if as_json:
         shared.print_json(description)
         return
@@ -59,6 +50,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "format": manifest.format,
         "model": manifest.model.model_dump(include={"name", "snapshot", "hash"}),
         "source": {name: value for name, value in manifest.model.source.items() if value},
+        "proof": manifest.model.proof or {"status": "none", "reason": "an earlier tsubu built this bundle"},
         "buckets": [f"{bucket.width}x{bucket.height}" for bucket in manifest.buckets],
         "samplers": list(manifest.samplers),
         "limits": manifest.limits.model_dump(),
@@ -73,7 +65,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
 
 def _plain(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{name}: {_plain(item)}" for name, item in value.items() if item != ())
+        return ", ".join(f"{name}: {_plain(item)}" for name, item in value.items() if item not in ((), []))
     if isinstance(value, list | tuple):
-        return ("\n" if value and isinstance(value[0], dict) else " ").join(map(_plain, value))
+        return ("\n" if value and " " in _plain(value[0]) else " ").join(map(_plain, value))
     return value if isinstance(value, str) else json.dumps(value)

@@ -7,39 +7,37 @@ from typing import Annotated, Literal
 import typer
 
 from tsubu_export.commands import shared
+from tsubu_export.commands.release_flags import ReleaseFlags, with_release_flags
 from tsubu_export.errors import BuildError
 
 
+@with_release_flags
 def onnx(
+    release: ReleaseFlags,
     file: Annotated[Path, typer.Argument(help="The .onnx file to write.")],
     graph: Annotated[
         Literal["dit", "encoder", "conditioner", "step", "decoder"],
         typer.Option(help="dit is the model card's five-input network; the others are tsubu's stages."),
     ] = "dit",
-    precision: Literal["fp32", "fp16", "bf16"] = "fp32",
-    model: shared.Model = "small",
-    buckets: shared.Buckets = "all",
-    source: shared.Source = None,
-    revision: shared.Revision = None,
-    snapshot: shared.Snapshot = None,
-    vae: shared.Vae = None,
-    vae_revision: shared.VaeRevision = None,
-    key_map: shared.KeyMap = None,
-    allow_missing_hashes: shared.AllowMissingHashes = False,
+    precision: Annotated[Literal["fp32", "fp16", "bf16"], typer.Option(help="That of the matrix products.")] = "fp32",
 ) -> None:
     """Writes one network as a single ONNX file, for a runtime of your own."""
     shared.require_export_extra()
     if file.exists():
-        raise BuildError(f"{file} exists; remove it or name another file")
+        raise BuildError(f"{file} exists; name another file")
     from tsubu_export import graphs
+    from tsubu_export.proof.verdict import prove
     from tsubu_export.reference.models import Models
-    from tsubu_export.release import ReleaseOptions, open_release
+    from tsubu_export.release import open_release
 
-    sizes = shared.parse_buckets(buckets)
-    options = ReleaseOptions(model, source, revision, snapshot, vae, key_map, sizes, vae_revision, allow_missing_hashes)
+    opened = open_release(release.options())
+    with shared.progress() as report:
+        proof = prove(opened, report)
+    proof.report()
+    models = Models(opened.read_as(proof.reading))
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         draft = Path(scratch, "draft.onnx")
-        graphs.make_graph(graph, Models(open_release(options)), graphs.Dialect(precision)).save(draft, one_file=True)
+        graphs.make_graph(graph, models, graphs.Dialect(precision)).save(draft, one_file=True)
         draft.replace(file)
     typer.echo(file)

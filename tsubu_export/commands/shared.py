@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from pydantic_core import to_jsonable_python
@@ -16,20 +16,7 @@ from rich.table import Table
 
 from tsubu_runtime import console
 from tsubu_runtime.errors import TsubuError
-from tsubu_runtime.jobs import parse_size
-from tsubu_runtime.manifest import Size
 
-Model = Annotated[Literal["small", "base", "demo"], typer.Option(help="demo is a toy that ships with tsubu.")]
-Source = Annotated[str | None, typer.Option(help="The release: a folder or a hub id. Default: the hub's.")]
-Revision = Annotated[str | None, typer.Option(help="The release's hub revision.")]
-Snapshot = Annotated[int | None, typer.Option(help="The EMA snapshot's step. Default: the newest.")]
-Vae = Annotated[str | None, typer.Option(help="A folder or a hub id. Default: the one that the release pins.")]
-VaeRevision = Annotated[str | None, typer.Option(help="The VAE's hub revision.")]
-KeyMap = Annotated[Path | None, typer.Option(help="JSON that names the tensors whose roles are unclear.")]
-AllowMissingHashes = Annotated[
-    bool, typer.Option("--allow-missing-hashes", help="Go on where integrity.json has no hash for the weights.")
-]
-Buckets = Annotated[str, typer.Option(help="all, or sizes such as 512x512,640x384.")]
 BundleFolder = Annotated[Path, typer.Argument(help="A folder that `build` wrote.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -40,10 +27,6 @@ def require_export_extra() -> None:
     needed = ("torch", "transformers", "diffusers", "onnx_ir", "polygraphy")
     if missing := [name for name in needed if find_spec(name) is None]:
         raise TsubuError(f"this command needs {', '.join(missing)}; install tsubu's `export` extra")
-
-
-def parse_buckets(text: str) -> tuple[Size, ...] | None:
-    return None if text.strip().lower() == "all" else tuple(map(parse_size, text.strip().rstrip(",").split(",")))
 
 
 @contextmanager

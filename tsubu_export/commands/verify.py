@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tsubu_export.commands import shared
+from tsubu_export.commands import release_flags, shared
 from tsubu_export.errors import VerificationError
 from tsubu_runtime import png
 from tsubu_runtime.bundle import Bundle
@@ -17,9 +17,9 @@ def verify(
     bundle: shared.BundleFolder,
     backend: Annotated[str, typer.Option(help="One back end, or all that this machine has.")] = "all",
     sheet: Annotated[str | None, typer.Option(help="A .png of reference, result and difference.")] = None,
-    source: shared.Source = None,
-    vae: shared.Vae = None,
-    key_map: shared.KeyMap = None,
+    source: release_flags.Source = None,
+    vae: release_flags.Vae = None,
+    key_map: release_flags.KeyMap = None,
     as_json: shared.Json = False,
 ) -> None:
     """Compares every stage and whole pictures with FP32 PyTorch, in every bucket."""

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from tsubu_export.reference.dit import DiT
 from tsubu_export.release import Release
-from tsubu_runtime.manifest import MAX_TOKENS, SizeRounding
+from tsubu_runtime.manifest import MAX_TOKENS
 from tsubu_runtime.text import tidy
 
 
 class Models:
     def __init__(self, release: Release) -> None:
         self.release = release
-        self.size_rounding: SizeRounding = "float64"
+        self.size_rounding = release.reading.size_rounding
         self.boundary_mean = torch.tensor(release.boundary_mean)
         self.latents_mean, self.latents_std = torch.tensor(release.latents_mean), torch.tensor(release.latents_std)
 

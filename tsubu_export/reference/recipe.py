@@ -81,9 +81,12 @@ class _WideKernels(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 @contextmanager
 def narrow_on_any_processor() -> Iterator[None]:
     """PyTorch's BF16 convolutions take many minutes on a processor without AVX-512."""
-    native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    with nullcontext() if native else _WideKernels():
+    with nullcontext() if has_bf16() else _WideKernels():
         yield

@@ -1,11 +1,12 @@
-"""Binds stored tensor names to the reference DiT's parameters: in exactly one way, or not at all."""
+"""Binds stored tensor names to the reference DiT's parameters, and says where the names leave a choice."""
 
 import json
 import math
+import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -13,37 +14,49 @@ from typing import Any
 from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.dit import DiTSpec
 from tsubu_export.release import inventory, vocabulary
-from tsubu_export.release.blocks import Block, Undecided, find_blocks, find_skips, order_adapter, order_blocks
-from tsubu_export.release.files import open_tensors, read_object, read_shapes, some
+from tsubu_export.release.blocks import Block, find_blocks, possible_orders
+from tsubu_export.release.files import open_tensors, read_shapes, some
 from tsubu_export.release.inventory import Module, Shapes
-from tsubu_export.release.matching import Reading, readings
+from tsubu_export.release.matching import assignments
 
 IGNORE = "ignore"  # the key map's one key that is not a role
 LARGEST_CONSTANT = 128
+Candidates = dict[str, list[str]]  # role -> stored names, the likeliest first
 
 
 @dataclass(frozen=True)
 class Binding:
     spec: DiTSpec
-    names: dict[str, str]  # role -> stored name
+    names: dict[str, str]  # role -> stored name; a guess for the open roles
+    open_roles: Candidates
     ignored: dict[str, str]  # stored name -> reason
+    key_map: Mapping[str, Any]
+
+    def ask(self) -> str:
+        """Writes the open questions to a new key map, and says how to answer them."""
+        # Which block a role is in comes first: its other candidates depend on that.
+        places = {role: names for role, names in self.open_roles.items() if "offset" in role and len(names) <= 3}
+        draft = {**self.key_map, **(places or self.open_roles)}
+        with tempfile.NamedTemporaryFile("w", prefix="tsubu-key-map-", suffix=".json", delete=False) as file:
+            json.dump(draft, file, indent=2)
+        role, names = next(iter(self.open_roles.items()))
+        return f"{role} could be {some(names)}. Keep one name in each list of {file.name}, then pass it with --key-map."
 
 
-def bind_file(path: Path, text_width: int, boundary_mean: tuple[float, ...], key_map: Path | None) -> Binding:
+def bind_file(path: Path, text_width: int, boundary_mean: tuple[float, ...], key_map: Mapping[str, Any]) -> Binding:
     shapes = read_shapes(path)
     small = [name for name, shape in shapes.items() if 0 < math.prod(shape) <= LARGEST_CONSTANT]
     with open_tensors(path) as file:
         meanings = {name: inventory.known_constant(name, file.get_tensor(name), boundary_mean) for name in small}
     constants = {name: meaning for name, meaning in meanings.items() if meaning and not name.endswith("bias")}
-    rest = {name: shape for name, shape in shapes.items() if name not in constants}
-    binding = bind(rest, text_width, read_object(key_map) if key_map else {})
+    binding = bind({name: shape for name, shape in shapes.items() if name not in constants}, text_width, key_map)
     for name, meaning in constants.items():
         if meaning == "RoPE frequencies" and 4 * math.prod(shapes[name]) != binding.spec.head_size:
             raise ReleaseError(
                 f"{name} in {path} is a RoPE table of another size than the model card's, so pictures would be wrong. "
                 "Check that this is an EMA snapshot of the release."
             )
-    return Binding(binding.spec, binding.names, constants | binding.ignored)
+    return replace(binding, ignored=constants | binding.ignored)
 
 
 def bind(stored: Shapes, text_width: int, key_map: Mapping[str, Any]) -> Binding:
@@ -54,15 +67,23 @@ def bind(stored: Shapes, text_width: int, key_map: Mapping[str, Any]) -> Binding
     shapes = inventory.fuse_adapter_projections(inventory.plain({n: s for n, s in stored.items() if n not in ignored}))
     spec = inventory.infer_spec(shapes, text_width)
     roles = inventory.role_shapes(spec)
-    names = _given(key_map, roles, shapes)
-    if len(names) < len(roles):
-        try:
-            names = _deduce(spec, roles, shapes, names) | names
-        except Undecided as undecided:
-            raise _refusal(undecided, key_map, names, roles, shapes) from None
+    given = _given(key_map, roles, shapes)
+    structure = _by_structure(spec, roles, shapes, given) if len(given) < len(roles) else {}
+    found, provable = (structure, True) if structure else _by_shape(roles, shapes, given)
+    found |= {role: [name] for role, name in given.items()}
+    names = {role: found[role][0] for role in roles}
+    _refuse_repeats(names)
+    binding = Binding(spec, names, {role: found[role] for role in roles if len(found[role]) > 1}, ignored, key_map)
+    if binding.open_roles and not provable:
+        raise ReleaseError(
+            f"The DiT's names give neither blocks nor an order: there are too many readings to try. {binding.ask()}"
+        )
+    return binding
+
+
+def _refuse_repeats(names: Mapping[str, str]) -> None:
     if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
         raise ReleaseError(f"With this --key-map, {some(twice)} would fill two roles. Give each tensor one role.")
-    return Binding(spec, {role: names[role] for role in roles}, ignored)
 
 
 def _given(key_map: Mapping[str, Any], roles: Shapes, shapes: Shapes) -> dict[str, str]:
@@ -73,27 +94,39 @@ def _given(key_map: Mapping[str, Any], roles: Shapes, shapes: Shapes) -> dict[st
         if role == IGNORE:
             continue
         if role not in roles:
-            example = f"such as {next(iter(roles))}"
-            raise ReleaseError(
-                f"--key-map: {role!r} is not a role. Keys are roles, {example}; values are stored names."
-            )
+            raise ReleaseError(f"--key-map: {role!r} is not a role, as final_head.weight is. Values are stored names.")
         if isinstance(name, list):
             continue
         if not isinstance(name, str) or name not in shapes:
             raise ReleaseError(f"--key-map: the weights have no tensor {name!r}, which is given for {role}.")
         if shapes[name] != roles[role]:
             raise ReleaseError(f"--key-map: {name} is {list(shapes[name])}, and {role} needs {list(roles[role])}.")
-        if name in names.values():
-            raise ReleaseError(f"--key-map: {name} is given for two roles. Give each tensor one role.")
         names[role] = name
+    _refuse_repeats(names)
     return names
 
 
-def _deduce(spec: DiTSpec, role_shapes: Shapes, shapes: Shapes, given: Mapping[str, str]) -> dict[str, str]:
+def _by_shape(roles: Shapes, shapes: Shapes, given: Mapping[str, str]) -> tuple[Candidates, bool]:
+    """For names with no structure: each tensor that is left gets the next role of its shape.
+
+    Also says whether that is more than a blind guess, as it is when the names count through the roles.
+    """
+    free = sorted(shapes.keys() - given.values(), key=lambda name: vocabulary.natural((name,)))
+    wanted = [role for role in roles if role not in given]
+    # As the model has them, or as a safetensors file does.
+    fits = [order for order in (wanted, sorted(wanted)) if [*map(roles.get, order)] == [*map(shapes.get, free)]]
+    queues = {shape: [name for name in free if shapes[name] == shape] for shape in set(roles.values())}
+    found = {}
+    for role in fits[0] if fits else wanted:
+        found[role] = queue = queues[roles[role]]
+        queues[roles[role]] = queue[1:] + queue[:1]
+    return found, bool(fits) and not given
+
+
+def _by_structure(spec: DiTSpec, role_shapes: Shapes, shapes: Shapes, given: Mapping[str, str]) -> Candidates:
+    """Empty where the names don't group the tensors into modules and blocks, or the key map cuts across those."""
     roles = {".".join(role.address): role for role in inventory.modules_of(role_shapes)}
     modules = inventory.modules_of(shapes)
-    if len(modules) != len(roles) or len({module.address for module in modules}) != len(roles):
-        raise Undecided("the names don't pair each weight with its bias")
     owners = {name: module for module in modules for name in (module.weight, module.bias) if name}
     pins = {
         name: owners[given[tensor]]
@@ -105,80 +138,70 @@ def _deduce(spec: DiTSpec, role_shapes: Shapes, shapes: Shapes, given: Mapping[s
     def under(prefix: str) -> Shapes:
         return {name.removeprefix(prefix): role.shape for name, role in roles.items() if name.startswith(prefix)}
 
-    skip = (spec.width, 2 * spec.width)
-    blocks = order_blocks(find_blocks(modules, [*under("input_blocks.0.").values()], skip), spec, pins)
-    adapter = order_adapter(find_blocks(modules, [*under("text_conditioner.blocks.0.").values()]), spec)
-    inside = {module for block in (blocks | adapter).values() for module in block.modules}
+    sizes, skip = (spec.depth, spec.middle_depth, spec.depth), (spec.width, 2 * spec.width)
+    blocks = find_blocks(modules, [*under("input_blocks.0.").values()], skip)
+    adapter = find_blocks(modules, [*under("text_conditioner.blocks.0.").values()])
+    if (len({m.address for m in modules}), len(blocks), len(adapter)) != (len(roles), sum(sizes), spec.adapter_depth):
+        return {}
+    inside = {module for block in blocks + adapter for module in block.modules}
     loose = [module for module in modules if module not in inside]
-    if not any(block.has_skip for block in blocks.values()):
-        pins |= find_skips(loose, spec, pins)
+    found: dict[str, list[Module]] = {}
+    if not any(block.has_skip for block in blocks):
+        found |= _loose_skips([module for module in loose if module.shape == skip], spec.depth, pins)
+        loose = [module for module in loose if module not in [first for first, *_ in found.values()]]
 
-    found: dict[str, Module] = dict(pins)
-    questions: dict[str, list[str]] = {}
-    top = {name: role.shape for name, role in roles.items() if "blocks." not in name}
-    kinds: list[tuple[vocabulary.Clues, dict[str, tuple[Block, Shapes]]]] = [
-        (vocabulary.BLOCK, {f"{name}.": (block, under(f"{name}.")) for name, block in blocks.items()}),
-        (vocabulary.ADAPTER, {f"{name}.": (block, under(f"{name}.")) for name, block in adapter.items()}),
-        (vocabulary.TOP, {"": (Block((), tuple(loose)), top)}),
-    ]
-    for clues, groups in kinds:
-        for role, candidates in _fill(groups, clues, pins).items():
-            if isinstance(candidates, Module):
-                found[role] = candidates
-            else:
-                questions[roles[role].weight] = [module.weight for module in candidates]
-    if questions:
-        raise Undecided("the names leave some roles open", questions)
-    weights = {roles[name].weight: module.weight for name, module in found.items()}
-    return weights | {str(roles[name].bias): module.bias for name, module in found.items() if module.bias}
+    stack = [role.removesuffix("modulation_offset") for role in role_shapes if role.endswith("offset")]
+    adapter_stack = [f"text_conditioner.blocks.{index}." for index in range(len(adapter))]
+    for clues, prefixes, orders in (
+        (vocabulary.BLOCK, stack, possible_orders(blocks, sizes)),
+        (vocabulary.ADAPTER, adapter_stack, possible_orders(adapter, (len(adapter),))),
+        (vocabulary.TOP, [""], [[Block((), tuple(loose))]]),
+    ):
+        slots = {p: {r: s for r, s in under(p).items() if p + r not in found and "blocks." not in r} for p in prefixes}
+        fillings = [filled for order in orders if (filled := _fill(slots, order, clues, pins))]
+        if not fillings:
+            return {}
+        for role, candidates in fillings[0].items():
+            # One tensor of each block stands for its place in the order.
+            others = [filled[role][0] for filled in fillings if re.search("offset|text_conditioner.+qkv", role)]
+            found[role] = list(dict.fromkeys(candidates + others))
+    weights = {roles[role].weight: [module.weight for module in candidates] for role, candidates in found.items()}
+    return weights | {str(roles[role].bias): [first.bias] for role, (first, *_) in found.items() if first.bias}
+
+
+def _loose_skips(candidates: list[Module], depth: int, pins: Mapping[str, Module]) -> dict[str, list[Module]]:
+    """Long skips outside their blocks, in the order of their numbers. The adapter's projection can have their shape."""
+    families = {module: vocabulary.numbering(module.address)[0] for module in candidates}
+    lengths = Counter(families.values())
+    doubt = {m: (lengths[name] != depth, not vocabulary.says(name, vocabulary.SKIP)) for m, name in families.items()}
+    ranked = sorted(set(candidates) - set(pins.values()), key=lambda m: (doubt[m], vocabulary.natural(m.address)))
+    roles = [f"output_blocks.{index}.skip_proj" for index in range(depth)]
+    unpinned = [role for role in roles if role not in pins]
+    settled = sum(doubt[m] == doubt[ranked[0]] and not doubt[m][0] for m in ranked) == len(unpinned)
+    found = {role: [ranked[at]] if settled else ranked[at:] + ranked[:at] for at, role in enumerate(unpinned)}
+    return found | {role: [pins[role]] for role in roles if role in pins}
 
 
 def _fill(
-    groups: Mapping[str, tuple[Block, Shapes]], clues: vocabulary.Clues, pins: Mapping[str, Module]
-) -> dict[str, Module | list[Module]]:
-    """Each role's module, or its candidates. Blocks of a kind are alike, so one answer serves them all."""
-    inner = {p: {m.address[len(block.address) :]: m for m in block.modules} for p, (block, _) in groups.items()}
-    taught: dict[str, set[vocabulary.Address]] = defaultdict(set)
-    for prefix, (_, roles) in groups.items():
-        for role in roles:
-            taught[role] |= {address for address, m in inner[prefix].items() if m == pins.get(prefix + role)}
-
-    result: dict[str, Module | list[Module]] = {}
-    asked = set()
-    for prefix, (_, roles) in groups.items():
-        own: Reading = {r: a for r in roles for a, m in inner[prefix].items() if m == pins.get(prefix + r)}
-        roles = {role: shape for role, shape in roles.items() if role in own or prefix + role not in pins}
-        shapes = {a: m.shape for a, m in inner[prefix].items() if a in own.values() or m not in pins.values()}
-        found = readings(roles, shapes, clues, own)
-        if len(found) > 1:
-            lessons = {role: min(taught[role]) for role in roles if len(taught[role]) == 1}
-            lessons = {r: a for r, a in lessons.items() if a in shapes and a not in own.values()}
-            found = readings(roles, shapes, clues, lessons | own)
-        if not found:
-            raise Undecided(f"the --key-map leaves {prefix.rstrip('.') or 'the model'} with the wrong shapes")
-        for role in roles:
-            candidates = tuple(sorted({reading[role] for reading in found}))
-            if len(candidates) == 1:
-                result[prefix + role] = inner[prefix][candidates[0]]
-            elif (role, candidates) not in asked:
-                asked.add((role, candidates))
-                result[prefix + role] = [inner[prefix][address] for address in candidates]
-    return result
-
-
-def _refusal(
-    undecided: Undecided, key_map: Mapping[str, Any], given: Mapping[str, str], roles: Shapes, shapes: Shapes
-) -> ReleaseError:
-    """Writes the open questions to a new key map, after the answers that were given so far."""
-    free = [name for name in sorted(shapes) if name not in given.values()]
-    questions = undecided.questions or {
-        role: [name for name in free if shapes[name] == shape] for role, shape in roles.items() if role not in given
+    slots: Mapping[str, Shapes], order: list[Block], clues: vocabulary.Clues, pins: Mapping[str, Module]
+) -> dict[str, list[Module]]:
+    """Each role's candidates, with the blocks in this order. Empty if that contradicts the key map."""
+    inner = {
+        prefix: {module.address[len(block.address) :]: module for module in block.modules}
+        for prefix, block in zip(slots, order, strict=True)
     }
-    draft = {**({IGNORE: key_map[IGNORE]} if IGNORE in key_map else {}), **given, **questions}
-    with tempfile.NamedTemporaryFile("w", prefix="tsubu-key-map-", suffix=".json", delete=False) as file:
-        json.dump(draft, file, indent=2)
-    role, candidates = max(questions.items(), key=lambda question: len(question[1]) > 1)
-    return ReleaseError(
-        f"The DiT's tensors can't be bound without guessing: {undecided}. {role} could be {some(candidates)}. "
-        f"Keep one name in each list of {file.name}, then pass that file with --key-map."
-    )
+    fixed = {p: {r: a for r in slots[p] for a, m in inner[p].items() if m == pins.get(p + r)} for p in slots}
+    answers: dict[str, set[vocabulary.Address]] = defaultdict(set)  # blocks are alike, so one answer serves them all
+    for role, address in (pair for pairs in fixed.values() for pair in pairs.items()):
+        answers[role].add(address)
+
+    found = {}
+    for prefix, roles in slots.items():
+        options = assignments(roles, {a: m.shape for a, m in inner[prefix].items()}, clues, fixed[prefix])
+        if not options or any(prefix + role in pins and role not in fixed[prefix] for role in roles):
+            return {}
+        agreement = [sum(address in answers[role] for role, address in option.items()) for option in options]
+        options = [option for option, count in zip(options, agreement, strict=True) if count == max(agreement)]
+        for role in roles:
+            found[prefix + role] = [inner[prefix][address] for address in dict.fromkeys(o[role] for o in options)]
+    return found

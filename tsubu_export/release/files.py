@@ -13,10 +13,13 @@ from tsubu_export.errors import ReleaseError
 
 Shape = tuple[int, ...]
 JOIN = " + "  # between stored tensors that fill one role together
+# No remedy deletes a file: it may be the only copy of someone's own work.
+FRESH_COPY = "Mend it, or move it aside and download it again."
+OWN_FILE = "Mend it in an editor."
 
 
 @contextmanager
-def reading(path: Path, problem: str) -> Iterator[None]:
+def reading(path: Path, problem: str, remedy: str = FRESH_COPY) -> Iterator[None]:
     """Turns a failure to read or parse `path` into a ReleaseError."""
     try:
         with path.open("rb") as file:
@@ -25,22 +28,23 @@ def reading(path: Path, problem: str) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         cause = "is a link to a file that is gone" if path.is_symlink() else "is missing"
-        raise ReleaseError(f"{path} {cause}. Check the path, or download the file again.") from error
+        advice = "" if remedy == OWN_FILE else ", or download the file"
+        raise ReleaseError(f"{path} {cause}. Check the path{advice}.") from error
     except OSError as error:
         raise ReleaseError(f"Can't read {path}: {error.strerror or error}.") from error
     except (ValueError, RecursionError, SafetensorError) as error:
-        raise ReleaseError(f"{path} {problem} ({error}). Mend it or download it again.") from error
+        raise ReleaseError(f"{path} {problem} ({error}). {remedy}") from error
 
 
-def read_json(path: Path) -> Any:
-    with reading(path, "is not valid JSON"):
+def read_json(path: Path, remedy: str = FRESH_COPY) -> Any:
+    with reading(path, "is not valid JSON", remedy):
         return json.loads(path.read_bytes())
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    document = read_json(path)
+def read_object(path: Path, remedy: str = FRESH_COPY) -> dict[str, Any]:
+    document = read_json(path, remedy)
     if not isinstance(document, dict):
-        raise ReleaseError(f"{path} must hold a JSON object, not a {type(document).__name__}.")
+        raise ReleaseError(f"{path} must hold a JSON object, not a {type(document).__name__}. {remedy}")
     return document
 
 

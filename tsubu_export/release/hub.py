@@ -7,6 +7,8 @@ from glob import escape
 from pathlib import Path
 
 from tsubu_export.errors import ReleaseError
+from tsubu_export.release.files import file_digest
+from tsubu_export.release.integrity import check_hub_hash
 
 Chooser = Callable[[list[str]], list[str]]  # a repository's files -> those that are needed
 
@@ -43,9 +45,15 @@ def fetch(repository: str, revision: str | None, choose: Chooser, remedy: str, l
     if cached is not None and cached.name == revision and not listing:
         return cached
     try:
-        info = HfApi().model_info(repository, revision=revision, timeout=20)
-        needed = choose([file.rfilename for file in info.siblings or []])
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*map(escape, needed)]))
+        info = HfApi().model_info(repository, revision=revision, timeout=20, files_metadata=True)
+        hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or []}
+        needed = choose(list(hashes))
+        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[*map(escape, needed)]))
+        for name in needed:
+            # A link names its own hash, and is checked whenever it is opened. Some file systems have none.
+            if folder.name == info.sha and (expected := hashes.get(name)) and not (folder / name).is_symlink():
+                check_hub_hash(folder / name, file_digest(folder / name), expected)
+        return folder
     except ReleaseError:
         raise
     except Exception as error:  # the client's transport errors share no base class across its versions

@@ -1,4 +1,4 @@
-"""Checks files against an integrity.json, whatever its layout."""
+"""Checks files against an integrity.json, whatever its layout, and against the hub's own hashes."""
 
 import codecs
 import hashlib
@@ -29,11 +29,48 @@ def check_hashes(listing: Path, digests: dict[Path, str]) -> list[Path]:
         if wrong := expected - actual:
             raise ReleaseError(
                 f"{path} fails its hash in {listing.name} (SHA-256 {digest[:12]}, expected {min(wrong)[:12]}): "
-                "it is damaged or was changed. Delete it and download it again."
+                f"it is damaged or was changed. If the change is yours, take its entry out of {listing.name} and pass "
+                "--allow-missing-hashes. Otherwise move it aside and download it again."
             )
         if any(value in actual for _, value in entries):
             vouched.append(path)
     return vouched
+
+
+def check_hub_hashes(digests: dict[Path, str]) -> list[Path]:
+    """Of these files with their SHA-256, those that the hub's client has a hash for. A mismatch is refused."""
+    recorded = {path: found for path in digests if (found := _hub_hash(path))}
+    for path, expected in recorded.items():
+        check_hub_hash(path, digests[path], expected)
+    return list(recorded)
+
+
+def check_hub_hash(path: Path, digest: str, expected: str) -> None:
+    """The hub knows a large file by its SHA-256, and a small one by its Git object id."""
+    if expected != digest and expected != _git_id(path, "sha1" if len(expected) == 40 else "sha256"):
+        raise ReleaseError(
+            f"{path} doesn't have the hash that the hub gave for it ({expected[:12]}): it is damaged or was "
+            "changed. If the change is yours, copy the files to a plain folder and name that with --source or "
+            "--vae. Otherwise fetch it again with `hf download --force-download`."
+        )
+
+
+def _git_id(path: Path, algorithm: str) -> str:
+    start: Any = hashlib.new(algorithm, b"blob %d\0" % path.stat().st_size)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: start).hexdigest()
+
+
+def _hub_hash(path: Path) -> str | None:
+    """The client's cache names each file's blob after it, and `hf download --local-dir` writes it down."""
+    found = ""
+    if path.is_symlink() and path.readlink().parent.name == "blobs":
+        found = path.readlink().name
+    for root in path.parents[:4]:
+        record = root / ".cache/huggingface/download" / f"{path.relative_to(root)}.metadata"
+        if record.is_file():
+            found = "".join(record.read_text(errors="replace").split()[1:2])  # a commit, the hash and a time
+    return found if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", found) else None
 
 
 def _entries(value: Any, label: str) -> Iterator[tuple[str, str]]:

@@ -60,6 +60,10 @@ def shared_length(addresses: Iterable[Address]) -> int:
 
 def _bias_of(name: str, shapes: Shapes) -> str | None:
     bias = JOIN.join(re.sub("weight$", "bias", part) for part in name.split(JOIN))
+    if bias == name and "." in name:  # under other words, it is the only other tensor of its module
+        parent = name.rpartition(".")[0]
+        siblings = [other for other in shapes if other != name and other.rpartition(".")[0] == parent]
+        bias = siblings[0] if len(siblings) == 1 else name
     return bias if len(shapes[name]) > 1 and shapes.get(bias) == shapes[name][:1] else None
 
 
@@ -86,6 +90,11 @@ def fuse_adapter_projections(shapes: Shapes) -> dict[str, Shape]:
 
 def infer_spec(shapes: Shapes, text_width: int) -> DiTSpec:
     """The architecture, by counting shapes. Names play no part, and the count must come out exactly."""
+    if lora := [name for name in shapes if re.search(r"(^|[._])lora([._]|$)", name, re.IGNORECASE)]:
+        raise ReleaseError(
+            f"The DiT's weights hold an unmerged LoRA ({some(lora, 1)}), and leaving it out would lose what it "
+            "learnt. Merge it into a copy of the weights, as PEFT's merge_and_unload() does, and build from that."
+        )
     patches = [shape for shape in shapes.values() if shape[1:] == PATCH]
     if len(patches) != 1:
         raise _misfit(f"it has {len(patches)} patch embeddings of shape [d, 32, 2, 2] instead of one")
@@ -118,8 +127,8 @@ def _commonest(counts: Counter[int]) -> int:
 
 def _misfit(cause: str) -> ReleaseError:
     return ReleaseError(
-        f"The DiT's weights don't fit the model card: {cause}. Check that this is an EMA snapshot of the release; "
-        'a tensor that inference doesn\'t need can be listed under "ignore" in a --key-map file.'
+        f"The DiT's weights don't fit the model card: {cause}. Check that this is an EMA snapshot of the release. "
+        'Only a tensor that plays no part in its pictures may be listed under "ignore" in a --key-map file.'
     )
 
 

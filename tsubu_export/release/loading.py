@@ -1,7 +1,7 @@
 """Turns checked files into PyTorch models, as the model card's recipe would."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.dit import DiT, DiTSpec
-from tsubu_export.release.files import JOIN, open_tensors, read_object, some
+from tsubu_export.release.files import FRESH_COPY, JOIN, open_tensors, read_object, some
+from tsubu_export.release.reading import Reading
 from tsubu_export.release.sources import VAE_CONFIG, VAE_WEIGHTS
 
 if TYPE_CHECKING:
@@ -19,16 +20,22 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, Qwen3_5TextModel
 
 
-def load_dit(path: Path, spec: DiTSpec, binding: Mapping[str, str]) -> DiT:
+def read_dit(path: Path, names: Iterable[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    """By stored name."""
+    stored = {}
+    with open_tensors(path) as file:
+        for name in names:
+            parts = {part: file.get_tensor(part) for part in name.split(JOIN)}
+            _check_values(parts, "DiT", path)
+            stored[name] = torch.cat([*parts.values()]).to(dtype)
+    return stored
+
+
+def load_dit(path: Path, spec: DiTSpec, reading: Reading) -> DiT:
     with torch.device("meta"):
         model = DiT(spec)
-    state = {}
-    with open_tensors(path) as file:
-        for role, empty in model.state_dict().items():
-            parts = {name: file.get_tensor(name) for name in binding[role].split(JOIN)}
-            _check_values(parts, "DiT", path)
-            state[role] = torch.cat([*parts.values()]).float().reshape(empty.shape)
-    model.load_state_dict(state, assign=True)
+    stored = read_dit(path, reading.names.values(), torch.float32)
+    model.load_state_dict(reading.parameters(stored, model.state_dict()), assign=True)
     return model.eval().requires_grad_(False)
 
 
@@ -41,7 +48,7 @@ def load_encoder(path: Path, text_config: dict[str, Any]) -> "Qwen3_5TextModel":
     model.rotary_emb = type(model.rotary_emb)(model.config)  # its buffers are computed, not stored
     model.to(dtype=torch.bfloat16)  # rounds inv_freq too, as in training
     state = _read_tensors(path)
-    _check_values(state, "text encoder", path)
+    _check_values(state, "text encoder", path, pretrained=True)
     return _assign(model, state, torch.bfloat16, "text encoder", path)
 
 
@@ -59,7 +66,7 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
         tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
     # With its vocabulary file gone, Transformers returns a tokenizer that drops every word.
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
-        raise ReleaseError(f"The tokenizer in {folder} lacks its vocabulary or its EOS token. Download it again.")
+        raise ReleaseError(f"The tokenizer in {folder} lacks its vocabulary or its EOS token. {FRESH_COPY}")
     return tokenizer
 
 
@@ -70,8 +77,9 @@ def load_vae(folder: Path) -> "AutoencoderKL":
     with _refusing("VAE's configuration", folder), torch.device("meta"):
         model: Any = AutoencoderKL.from_config(config)
     state = {_current_name(name): tensor for name, tensor in _read_tensors(path).items()}
-    used = {name: tensor for name, tensor in state.items() if name.startswith(("decoder", "post_quant"))}
-    _check_values(used, "VAE decoder", path)
+    for half, prefixes in (("decoder", ("decoder", "post_quant")), ("encoder", ("encoder", "quant"))):
+        used = {name: tensor for name, tensor in state.items() if name.startswith(prefixes)}
+        _check_values(used, f"VAE {half}", path, pretrained=True)
     return _assign(model, state, torch.float32, "VAE", path)
 
 
@@ -92,7 +100,7 @@ def _refusing(part: str, folder: Path) -> Iterator[None]:
         yield
     except Exception as error:  # these libraries report bad files with every exception type, Exception included
         detail = " ".join(str(error).split())[:300].rstrip(".")
-        raise ReleaseError(f"The {part} in {folder} can't be loaded: {detail}. Download it again.") from error
+        raise ReleaseError(f"The {part} in {folder} can't be loaded: {detail}. {FRESH_COPY}") from error
 
 
 def _assign(model: Any, state: dict[str, Tensor], dtype: torch.dtype, stage: str, path: Path) -> Any:
@@ -105,16 +113,22 @@ def _assign(model: Any, state: dict[str, Tensor], dtype: torch.dtype, stage: str
     }
     if found := [f"{kind}: {some(sorted(names))}" for kind, names in faults.items() if names]:
         raise ReleaseError(
-            f"The {stage}'s tensors in {path} don't fit its configuration ({'; '.join(found)}). Download it again."
+            f"The {stage}'s tensors in {path} don't fit its configuration ({'; '.join(found)}). {FRESH_COPY}"
         )
     model.load_state_dict({name: tensor.to(dtype) for name, tensor in state.items()}, assign=True)
     return model.eval().requires_grad_(False)
 
 
-def _check_values(tensors: Mapping[str, Tensor], stage: str, path: Path) -> None:
+def _check_values(tensors: Mapping[str, Tensor], stage: str, path: Path, pretrained: bool = False) -> None:
+    """A matrix of a `pretrained` model can't be all zeros, as one that was never trained can."""
     for name, tensor in tensors.items():
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise ReleaseError(f"The {stage} tensor {name} in {path} is {tensor.dtype}. Use unquantized weights.")
         # The extremes carry any NaN, and need no mask as large as the embedding table.
-        if not all(extreme.isfinite() for extreme in torch.aminmax(tensor)):
+        extremes = torch.stack(torch.aminmax(tensor))
+        if pretrained and tensor.ndim > 1 and not extremes.any():
+            raise ReleaseError(
+                f"The {stage} tensor {name} in {path} is all zeros, as an unfinished copy leaves it. {FRESH_COPY}"
+            )
+        if not extremes.isfinite().all():
             raise ReleaseError(f"The {stage} tensor {name} in {path} holds NaN or infinity. Use undamaged weights.")

@@ -10,7 +10,7 @@ from tsubu_export.release.files import Shape
 from tsubu_export.release.inventory import shared_length
 from tsubu_export.release.vocabulary import Address, Clues, possible_roles, runs_backwards
 
-Reading = dict[str, Address]  # role -> module
+Assignment = dict[str, Address]  # role -> module
 
 SEQUENCES = [
     ("attention_norm", "feed_forward_norm"),
@@ -21,10 +21,10 @@ SEQUENCES = [
 ]
 
 
-def readings(
-    roles: Mapping[str, Shape], modules: Mapping[Address, Shape], clues: Clues, fixed: Reading
-) -> list[Reading]:
-    """The readings that extend `fixed`. If the names contradict them all, those that the shapes allow."""
+def assignments(
+    roles: Mapping[str, Shape], modules: Mapping[Address, Shape], clues: Clues, fixed: Assignment
+) -> list[Assignment]:
+    """The assignments that extend `fixed`. If the names contradict them all, those that the shapes allow."""
     rivals: dict[Shape, tuple[list[str], list[Address]]] = defaultdict(lambda: ([], []))
     for role in [role for role in roles if role not in fixed]:
         rivals[roles[role]][0].append(role)
@@ -33,7 +33,7 @@ def readings(
     if any(len(names) != len(addresses) for names, addresses in rivals.values()):
         return []
 
-    def enumerate_readings(trust_branch: bool, clues: Clues) -> list[Reading]:
+    def enumerate_all(trust_branch: bool, clues: Clues) -> list[Assignment]:
         choices = []
         for names, addresses in rivals.values():
             allowed = {address: possible_roles(address, names, clues, trust_branch) for address in addresses}
@@ -43,27 +43,27 @@ def readings(
 
     # Where the words for branches contradict each other, the tree alone must say what belongs together.
     for trust_branch in (True, False):
-        found = [reading for reading in enumerate_readings(trust_branch, clues) if _in_sequence(reading, fixed)]
+        found = [option for option in enumerate_all(trust_branch, clues) if _in_sequence(option, fixed)]
         if len(found) > 1 or not trust_branch:
-            found = [reading for reading in found if _keeps_branches(reading, roles, fixed)]
+            found = [option for option in found if _keeps_branches(option, roles, fixed)]
         if found:
             return found
-    return enumerate_readings(False, Clues({}, {}))
+    return enumerate_all(False, Clues({}, {}))
 
 
-def _in_sequence(reading: Reading, fixed: Reading) -> bool:
-    pairs = [(a, b) for a, b in SEQUENCES if a in reading and a not in fixed and b not in fixed]
-    return not any(runs_backwards(reading[a], reading[b]) for a, b in pairs)
+def _in_sequence(option: Assignment, fixed: Assignment) -> bool:
+    pairs = [(a, b) for a, b in SEQUENCES if a in option and a not in fixed and b not in fixed]
+    return not any(runs_backwards(option[a], option[b]) for a, b in pairs)
 
 
-def _keeps_branches(reading: Reading, roles: Mapping[str, Shape], fixed: Reading) -> bool:
+def _keeps_branches(option: Assignment, roles: Mapping[str, Shape], fixed: Assignment) -> bool:
     """No module is nearer in the tree to another branch's projection than to one of its own branch."""
-    branch = {role: _branch(role) for role in reading}
-    for role in reading.keys() - fixed.keys():
+    branch = {role: _branch(role) for role in option}
+    for role in option.keys() - fixed.keys():
         nearness: dict[bool, list[int]] = {True: [], False: []}
-        for other in reading:
+        for other in option:
             if other != role and len(roles[other]) > 1:
-                nearness[branch[other] == branch[role]].append(shared_length([reading[role], reading[other]]))
+                nearness[branch[other] == branch[role]].append(shared_length([option[role], option[other]]))
         if branch[role] and nearness[True] and min(nearness[True]) < max(nearness[False], default=0):
             return False
     return True

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MODELS = ("small", "base", "demo")
 
@@ -15,7 +16,8 @@ class ReleaseOptions:
     revision: str | None = None
     snapshot: int | None = None  # optimizer step; the newest when None
     vae: str | None = None  # a folder or a hub id
-    key_map: Path | None = None
-    buckets: tuple[Size, ...] | None = None  # stands in for the release's list when it has none
+    key_map: Path | dict[str, Any] | None = None  # a file, or its content
+    buckets: tuple[Size, ...] | None = None  # stands in for the release's list when that can't be read
     vae_revision: str | None = None
     allow_missing_hashes: bool = False  # a hash that is there must still match
+    allow_untrained: bool = False  # skips the proof that the weights are read rightly

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.dit import DiT, DiTSpec
 from tsubu_export.release import files, loading, metadata, sources
-from tsubu_export.release.binding import bind_file
-from tsubu_export.release.integrity import check_hashes
+from tsubu_export.release.binding import Binding, bind_file
+from tsubu_export.release.buckets import read_buckets, squarest
+from tsubu_export.release.integrity import check_hashes, check_hub_hashes
 from tsubu_export.release.options import ReleaseOptions, Size
+from tsubu_export.release.reading import Reading
 
 if TYPE_CHECKING:
     from diffusers import AutoencoderKL
@@ -29,7 +31,9 @@ class Release:
     boundary_mean: tuple[float, ...]
     latents_mean: tuple[float, ...]
     latents_std: tuple[float, ...]
-    binding: dict[str, str] = field(repr=False)  # role -> stored name
+    untrained: bool  # by its own word
+    binding: Binding = field(repr=False)
+    reading: Reading = field(repr=False)  # the names' plain one, until a proof finds a better
     digests: dict[str, str]
     text_config: dict[str, Any] = field(repr=False)
     weights: Path
@@ -39,10 +43,21 @@ class Release:
 
     @property
     def default_bucket(self) -> Size:
-        return metadata.squarest(self.buckets)
+        return squarest(self.buckets)
+
+    @property
+    def model_hash(self) -> str:
+        """Covers every weight, the tokenizer, and how they are read."""
+        return files.digest_of(self.digests)[:10]
+
+    def read_as(self, reading: Reading) -> "Release":
+        if reading == self.reading:
+            return self
+        digest = files.digest_of(self.digests["binding"], asdict(reading))
+        return replace(self, reading=reading, digests=self.digests | {"binding": digest})
 
     def load_dit(self) -> DiT:
-        return loading.load_dit(self.weights, self.spec, self.binding)
+        return loading.load_dit(self.weights, self.spec, self.reading)
 
     def load_encoder(self) -> "Qwen3_5TextModel":
         return loading.load_encoder(self.encoder_folder / sources.ENCODER_WEIGHTS, self.text_config)
@@ -66,7 +81,9 @@ class Release:
             "vae_revision": self.options.vae_revision,
             **self.findings,
             "digests": self.digests,
-            "binding": self.binding,
+            "untrained": self.untrained,
+            "open_roles": list(self.binding.open_roles),
+            "binding": self.reading.names,
         }
 
 
@@ -83,21 +100,27 @@ def open_release(options: ReleaseOptions) -> Release:
     if weights not in vouched and not options.allow_missing_hashes:
         listing = layout.snapshot / sources.INTEGRITY
         cause = f"has no SHA-256 that fits {weights.name}" if listing.exists() else "is missing"
-        raise ReleaseError(f"{listing} {cause}. Download it again, or go on unchecked with --allow-missing-hashes.")
+        raise ReleaseError(f"{listing} {cause}. Download that file, or go on unchecked with --allow-missing-hashes.")
     encoder_hashes, encoder_vouched = _hash(encoder_weights, encoder_config)
 
     stated = files.read_object(metadata_path)
     text_config = files.read_object(encoder_config).get("text_config")
     if not isinstance(text_config, dict) or not isinstance(text_config.get("hidden_size"), int):
-        raise ReleaseError(f"{encoder_config} has no text_config with a hidden_size. Download it again.")
+        raise ReleaseError(f"{encoder_config} has no text_config with a hidden_size. {files.FRESH_COPY}")
     boundary_mean = metadata.read_channels(stated, "boundary_mean", CHANNELS, metadata_path)
-    buckets = metadata.read_buckets(stated, options.buckets, metadata_path)
-    key_map = None if options.key_map is None else Path(options.key_map).expanduser().absolute()
-    binding = bind_file(weights, text_config["hidden_size"], boundary_mean, key_map)
+    buckets = read_buckets(stated, options.buckets, metadata_path)
+    key_map = options.key_map
+    if key_map is not None and not isinstance(key_map, dict):
+        key_map = files.read_object(Path(key_map).expanduser(), files.OWN_FILE)
+    binding = bind_file(weights, text_config["hidden_size"], boundary_mean, key_map or {})
     recognised = metadata.check_model_spec(stated, binding.spec, metadata_path)
 
     vae, vae_reason = sources.find_vae(options, layout, stated)
     vae_config, latents_mean, latents_std = _read_vae(vae.folder)
+    vae_weights = vae.folder / sources.VAE_WEIGHTS
+    vae_hashes, vae_vouched = _hash(vae_weights, vae.folder / sources.VAE_CONFIG)
+    tokenizer_hashes = {path: files.file_digest(path) for path in loading.tokenizer_files(encoder / "tokenizer")}
+    hub_vouched = check_hub_hashes(encoder_hashes | tokenizer_hashes | vae_hashes)
     return Release(
         name=options.model,
         options=replace(
@@ -115,13 +138,15 @@ def open_release(options: ReleaseOptions) -> Release:
         boundary_mean=boundary_mean,
         latents_mean=latents_mean,
         latents_std=latents_std,
-        binding=binding.names,
+        untrained=stated.get("untrained") is True,
+        binding=binding,
+        reading=Reading(binding.names),
         digests={
             "dit": hashes[weights],
             "binding": files.digest_of(binding.names, stated),
             "encoder": files.digest_of(encoder_hashes[encoder_weights], text_config),
             "tokenizer": _tokenizer_digest(encoder / "tokenizer"),
-            "vae": files.digest_of(files.file_digest(vae.folder / sources.VAE_WEIGHTS), vae_config),
+            "vae": files.digest_of(vae_hashes[vae_weights], vae_config),
         },
         text_config=text_config,
         weights=weights,
@@ -131,7 +156,7 @@ def open_release(options: ReleaseOptions) -> Release:
             "vae_chosen": vae_reason,
             "parameters": sum(math.prod(shape) for name, shape in shapes.items() if name not in binding.ignored),
             "buckets_from": buckets.origin,
-            "hashes_checked": [path.name for path in vouched + encoder_vouched],
+            "hashes_checked": sorted({path.name for path in vouched + encoder_vouched + vae_vouched + hub_vouched}),
             "model_spec_checked": recognised,
             "ignored_tensors": binding.ignored,
         },

@@ -104,6 +104,11 @@ def numbering(address: Address) -> tuple[str, tuple[int, ...]]:
     return " ".join(position.sub(r"\1", text).split()), numbers
 
 
+def natural(address: Address) -> list[tuple[str, int]]:
+    """A sort key under which blocks.2 comes before blocks.10."""
+    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d{0,18})", ".".join(address))]
+
+
 def runs_backwards(first: Address, second: Address) -> bool:
     """Whether the names differ only in their positions, and put `second` before `first`."""
     (name, numbers), (other_name, other_numbers) = numbering(first), numbering(second)

@@ -1,0 +1,156 @@
+"""Looks for the reading with the lowest loss. Each answer that departs from the plain one has to earn its place."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from tsubu_export.proof import rivals
+from tsubu_export.proof.examination import ROWS, TIMES, Examination, Pictures
+from tsubu_export.proof.questions import Answer, Question, Rows
+from tsubu_export.release import Release
+from tsubu_export.release.reading import Reading
+
+MARGIN = -math.log(0.97)
+"""Where nothing speaks against a rival, it is clearly better when it lowers the losses' geometric mean by 3%."""
+WIDE_MARGIN = -math.log(0.9)
+"""Where the card or the names do. An arbitrary shift in the conditioning can gain a few percent by chance."""
+MOST_LOSS, MOST_LOSS_AFTER_A_SEARCH, MOST_LOSS_AT_ONE_TIME = 0.7, 0.55, 1.15
+"""As shares of the loss with no network."""
+_PATIENCE = 2e13
+"""The work after which a search that has found nothing gives up: about 900 evaluations of Small."""
+_MOST_FRUITLESS_DEPARTURES = 3
+_FRESH_STARTS = 5
+
+Departures = frozenset[tuple[Question, Answer]]
+"""The answers that are not the plain reading's."""
+PLAIN: Departures = frozenset()
+
+
+def score(losses: Tensor) -> float:
+    """Logarithms, so that the times with a small loss count as much as the others."""
+    return float(losses.log().mean())
+
+
+class Search:
+    def __init__(self, release: Release, examination: Examination, pictures: Pictures) -> None:
+        self._release, self._examination, self._pictures = release, examination, pictures
+        self.unaided = examination.losses(None, pictures, ROWS)
+        """The losses with no network."""
+        self._general = rivals.for_the_model(release.spec)
+        # A small model leaves time to question each block on its own.
+        self._questions = self._general + (rivals.for_single_blocks(release.spec) if examination.is_small else [])
+        self._losses: dict[Departures, Tensor] = {}
+
+    @property
+    def tried(self) -> int:
+        return len(self._losses)
+
+    def best(self) -> Departures:
+        start = self._descend(PLAIN, self._general, lambda rival: not self._against_the_names(rival))
+        best = self._descend(start, self._questions)
+        # Of two faults, mending one may gain less than a change that only quietens the network.
+        for rival in self._ranked(self._rivals(start, self._general), self._pictures.glance)[:_FRESH_STARTS]:
+            if not self.works(best):
+                best = min(best, self._descend(rival, self._general), key=self._cost)
+        return best
+
+    def works(self, held: Departures) -> bool:
+        """Whether it denoises and, if it departs from the plain reading, does so for the right reason.
+
+        Some changes quieten any misread network, and so lower its loss. Such a reading contradicts the card again and
+        again, or leaves other changes with something to gain. Under the true one, none has anything left.
+        """
+        if not self._denoises(held, MOST_LOSS_AFTER_A_SEARCH if held else MOST_LOSS):
+            return False
+        departures = self._against_the_names(held)
+        if sum(question.stated for question, _ in departures) > 2:
+            return False
+        return not departures or not self._better(held, self._rivals(held, self._general), lambda _: 0.0, 1.5 * MARGIN)
+
+    def reading(self, departures: Departures) -> Reading:
+        reading = self._release.reading
+        for question, answer in self._in_order(departures):
+            reading = question.apply(reading, answer)
+        return reading
+
+    def describe(self, departures: Departures) -> list[str]:
+        return [question.describe(answer) for question, answer in self._in_order(departures)]
+
+    def losses(self, departures: Departures, count: int = len(ROWS)) -> Tensor:
+        """Of the first `count` rows."""
+        known = self._losses.get(departures, torch.empty(0))
+        if len(known) < count:
+            more = self._examination.losses(self.reading(departures), self._pictures, ROWS[len(known) : count])
+            known = self._losses[departures] = torch.cat([known, more])
+        return known[:count]
+
+    def _descend(
+        self, held: Departures, questions: Sequence[Question], allowed: Callable[[Departures], bool] = lambda _: True
+    ) -> Departures:
+        """Takes the best rival until none is better."""
+        while not self._is_hopeless(held):
+            better = self._better(held, filter(allowed, self._rivals(held, questions)), self._price)
+            if not better:
+                break
+            held = better[0]
+        return held
+
+    def _better(
+        self, held: Departures, rivals: Iterable[Departures], price: Callable[[Departures], float], by: float = 0.0
+    ) -> list[Departures]:
+        """The best rival, if it beats `held`. Most are hopeless, which a glance shows, so it goes in rounds."""
+        contenders = list(rivals)
+        for count, places, doubt in ((self._pictures.glance, 8, 0.7), (5, 3, 0.3), (len(ROWS), 1, 0)):
+            costs = {each: score(self.losses(each, count)) + (1 - doubt) * price(each) for each in [held, *contenders]}
+            ahead = [each for each in contenders if costs[each] < costs[held] - by + doubt * MARGIN / 2]
+            contenders = sorted(ahead, key=costs.__getitem__)[:places]
+        return contenders
+
+    def _is_hopeless(self, held: Departures) -> bool:
+        spent = self._examination.work > _PATIENCE or len(self._against_the_names(held)) > _MOST_FRUITLESS_DEPARTURES
+        return spent and not self._denoises(held, MOST_LOSS)
+
+    def _denoises(self, held: Departures, most: float) -> bool:
+        found, unaided = (losses.view(-1, len(TIMES)).mean(0) for losses in (self.losses(held), self.unaided))
+        return bool(found.mean() <= most * unaided.mean() and (found <= MOST_LOSS_AT_ONE_TIME * unaided).all())
+
+    def _rivals(self, held: Departures, questions: Sequence[Question]) -> list[Departures]:
+        """Each differs from `held` in one answer."""
+        found = []
+        for question in questions:
+            current = dict(held).get(question, question.plain)
+            others = held - {(question, current)}
+            for answer in dict.fromkeys(question.rivals(current)):
+                if answer != current:
+                    found.append(others if answer == question.plain else others | {(question, answer)})
+        return found
+
+    def _ranked(self, contenders: Iterable[Departures], count: int) -> list[Departures]:
+        return sorted(contenders, key=lambda departures: self._cost(departures, count))
+
+    def _cost(self, departures: Departures, count: int = len(ROWS)) -> float:
+        return score(self.losses(departures, count)) + self._price(departures)
+
+    def _price(self, departures: Departures) -> float:
+        return sum(
+            MARGIN * question.changes(answer)
+            + (0 if isinstance(question, Rows) and not question.stated else WIDE_MARGIN - MARGIN)
+            for question, answer in self._against_the_names(departures)
+        )
+
+    def _against_the_names(self, departures: Departures) -> list[tuple[Question, Answer]]:
+        return [departure for departure in departures if not self._is_open(*departure)]
+
+    def _is_open(self, question: Question, answer: Answer) -> bool:
+        """Whether the names allow this answer as well as the plain one."""
+        plain, open_roles = self._release.reading, self._release.binding.open_roles
+        if question.stated or not open_roles:
+            return False
+        names = question.apply(plain, answer).names
+        moved = [role for role in open_roles if names[role] != plain.names[role]]
+        return bool(moved) and all(names[role] in open_roles[role] for role in moved)
+
+    def _in_order(self, departures: Departures) -> list[tuple[Question, Answer]]:
+        return sorted(departures, key=lambda departure: self._questions.index(departure[0]))

@@ -1,0 +1,175 @@
+"""Proves a reading of a release, or refuses it and names the part that fails.
+
+The real models have never met these limits, so each lies far from what a trained model gives.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from tsubu_export.errors import ReleaseError
+from tsubu_export.proof.examination import ROWS, SCENES, TIMES, Examination, Row
+from tsubu_export.proof.search import MARGIN, PLAIN, WIDE_MARGIN, Search, score
+from tsubu_export.reference.models import Models
+from tsubu_export.release import Release
+from tsubu_export.release.reading import Reading
+from tsubu_runtime.framing import Framing
+from tsubu_runtime.manifest import SizeRounding
+
+LEAST_PSNR = 20.0
+LEAST_PAIRS = 10
+PAIRS = len(SCENES) * (len(SCENES) - 1) // 2
+LEAST_LOSS_WITHOUT_A_BRANCH = 0.9
+"""As a share of the loss with it. Training leaves no part that does harm."""
+_UNTRAINED = "If the weights are random on purpose, pass --allow-untrained."
+
+logger = logging.getLogger("tsubu")
+
+
+@dataclass(frozen=True)
+class Proof:
+    reading: Reading
+    evidence: dict[str, Any]
+
+    def report(self) -> None:
+        for departure in self.evidence.get("departures", ()):
+            logger.warning("the weights show that the plain reading is wrong, so tsubu takes this one: %s", departure)
+
+
+def prove(release: Release, report: Callable[[str], None] = lambda _: None) -> Proof:
+    binding = release.binding
+    if release.untrained or release.options.allow_untrained:
+        if binding.open_roles:
+            raise ReleaseError(f"The names leave roles open, and only trained weights can settle them. {binding.ask()}")
+        reason = "the release says that it is untrained" if release.untrained else "--allow-untrained"
+        return Proof(release.reading, {"status": "skipped", "reason": reason})
+    report("Proving how the weights are read")
+    threads = torch.get_num_threads()
+    try:
+        with torch.inference_mode():
+            examination = Examination(Models(release))
+            torch.set_num_threads(1 if examination.is_small else threads)  # its products are too short to share
+            return _Trial(release, examination).run()
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Trial:
+    def __init__(self, release: Release, examination: Examination) -> None:
+        self._release, self._examination = release, examination
+        self._pictures = self._examination.draw(release.default_bucket)
+
+    def run(self) -> Proof:
+        release = self._release
+        psnr = self._examination.round_trip(self._pictures)
+        if psnr < LEAST_PSNR:
+            raise ReleaseError(
+                f"The VAE in {release.vae_folder} doesn't give back the pictures that it encodes ({psnr:.1f} dB; a "
+                f"trained one passes {LEAST_PSNR:.0f}). Name the release's own with --vae. {_UNTRAINED}"
+            )
+        search = Search(release, self._examination, self._pictures)
+        best = search.best()
+        reading, losses = search.reading(best), search.losses(best)
+        if not search.works(best):
+            raise self._blame(search, losses)
+        self._refuse_harmful_branches(reading, losses)
+        pairs = self._pairs_helped(reading)
+        if pairs < LEAST_PAIRS:
+            raise self._text_fails(
+                f"the right captions help in {pairs} of {PAIRS} pairs of pictures, not {LEAST_PAIRS}"
+            )
+        rounding = self._size_rounding(reading)
+        departures = search.describe(best)
+        if rounding != reading.size_rounding:
+            departures.append(f"the size scalars are rounded as {rounding}")
+        evidence = {
+            "status": "proven",
+            "vae_psnr": round(psnr, 1),
+            "loss": _figure(losses),
+            "loss_of_plain_reading": _figure(search.losses(PLAIN)),
+            "loss_with_no_network": _figure(search.unaided),
+            "caption_helps": f"{pairs} of {PAIRS} pairs",
+            "readings_tried": search.tried,
+            "departures": departures,
+        }
+        return Proof(replace(reading, size_rounding=rounding), evidence)
+
+    def _blame(self, search: Search, best: Tensor) -> ReleaseError:
+        release, examination, plain = self._release, self._examination, search.losses(PLAIN)
+        figures = (
+            f"the loss is {_figure(plain)} as the names have it, {_figure(best)} under the best of {search.tried} "
+            f"readings, and {_figure(search.unaided)} with no network"
+        )
+        with examination.without([name for name in examination.branches() if "cross" in name or "global" in name]):
+            silent = examination.losses(release.reading, self._pictures, ROWS)
+        early = torch.tensor([row.time <= 0.5 for row in ROWS])  # the later times need the text's usual level
+        if score(silent[early]) < min(score(search.unaided[early]), score(plain[early])) - WIDE_MARGIN:
+            return self._text_fails(f"{figures}, yet it denoises with the text left out")
+        return self._dit_fails(
+            f"No reading of the DiT denoises the latents of the VAE in {release.vae_folder} as a trained model does: "
+            f"{figures}. Either that is not "
+            "the VAE that it was trained with, which --vae mends, or its tensors are stored in an unknown way."
+        )
+
+    def _refuse_harmful_branches(self, reading: Reading, losses: Tensor) -> None:
+        """A part that is read wrongly in a way that no rival mends often does more harm than good."""
+        examination, glance = self._examination, self._pictures.glance
+
+        def share_without(branch: str, count: int) -> float:
+            with examination.without([branch]):
+                found = examination.losses(reading, self._pictures, ROWS[:count])
+            return float((found / losses[:count]).log().mean().exp())
+
+        suspects = sorted(examination.branches(), key=lambda branch: share_without(branch, glance))[:2]
+        share, branch = min((share_without(branch, len(ROWS)), branch) for branch in suspects)
+        if share < LEAST_LOSS_WITHOUT_A_BRANCH:
+            raise self._dit_fails(
+                f"The DiT's {branch} does harm: without it the loss of {_figure(losses)} falls by {1 - share:.0%}. It "
+                "is damaged, or stored in an unknown way, or the text encoder or the VAE is not this model's."
+            )
+
+    def _pairs_helped(self, reading: Reading) -> int:
+        """For how many pairs of pictures the loss rises when they trade captions, while noise still hides them."""
+        count = len(SCENES)
+        rows = [Row(picture, min(TIMES), caption) for picture in range(count) for caption in range(count)]
+        losses = self._examination.losses(reading, self._pictures, rows).log().view(count, count)
+        rise = losses - losses.diag()[:, None]
+        return int((rise + rise.T > 0).triu(1).sum())
+
+    def _size_rounding(self, reading: Reading) -> SizeRounding:
+        """Tried in the bucket where the most roundings differ. In a square one they may all be the same."""
+
+        def distinct(size: tuple[int, int]) -> list[SizeRounding]:
+            scalars = {r: Framing(*size, *size, rounding=r).scalars().tobytes() for r in get_args(SizeRounding)[::-1]}
+            return list({key: rounding for rounding, key in scalars.items()}.values())
+
+        size = max(self._release.buckets, key=lambda size: len(distinct(size)))
+        if len(distinct(size)) == 1:
+            return reading.size_rounding
+        pictures = self._examination.draw(size, count=2)
+        rows = [Row(index % 2, time, index % 2) for index, time in enumerate(2 * TIMES)]
+
+        def cost(rounding: SizeRounding) -> float:
+            losses = self._examination.losses(replace(reading, size_rounding=rounding), pictures, rows)
+            return score(losses) + (0 if rounding == reading.size_rounding else 2 * MARGIN)
+
+        return min(distinct(size), key=cost)
+
+    def _text_fails(self, figures: str) -> ReleaseError:
+        return self._dit_fails(
+            f"The text doesn't guide the DiT: {figures}. The text encoder or tokenizer in "
+            f"{self._release.encoder_folder} is damaged or not this model's, or the DiT's text layers are misread."
+        )
+
+    def _dit_fails(self, cause: str) -> ReleaseError:
+        binding = self._release.binding
+        remedy = binding.ask() if binding.open_roles else "Check that the release's files belong together."
+        return ReleaseError(f"{cause} {remedy} {_UNTRAINED}")
+
+
+def _figure(losses: Tensor) -> float:
+    return float(f"{losses.mean():.3g}")

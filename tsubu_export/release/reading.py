@@ -1,0 +1,37 @@
+"""How stored tensors become the reference DiT's parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tsubu_runtime.manifest import SizeRounding
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Along `axis` of each role, the card's entry i is stored at `index[i]`."""
+
+    roles: tuple[str, ...]
+    axis: int
+    index: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reading:
+    names: dict[str, str]  # role -> stored name
+    transposed: tuple[str, ...] = ()  # roles
+    layouts: tuple[Layout, ...] = ()
+    size_rounding: SizeRounding = "float64"
+
+    def parameters(self, stored: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A state dict with the shapes of `like`. Tensors that no layout touches are not copied."""
+        state = {role: stored[name].reshape(like[role].shape) for role, name in self.names.items()}
+        for role in self.transposed:
+            state[role] = state[role].T.contiguous()
+        for layout in self.layouts:
+            index = torch.tensor(layout.index)
+            for role in layout.roles:
+                state[role] = state[role].index_select(layout.axis, index)
+        return state
