@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tsubu_runtime import forks, libraries
 from tsubu_runtime.backends import Arrays, Backend, Support
 from tsubu_runtime.backends.openvino_step import Step, infer
@@ -36,50 +38,41 @@ class OpenVino(Backend):
 
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         super().__init__(bundle, target, threads)
-        core = libraries.openvino().Core()
-        core.set_property({"ENABLE_MMAP": False})  # the process dies when someone overwrites a mapped file
-
-        def load(stage: Stage) -> Step | _Whole:
-            compile_lanes = partial(_compile, core, self.threads)
-            with _reporting(f"load the {stage}"):
-                with bundle.loading(target.stages[stage]) as files, _without_links(files) as path:
-                    model = core.read_model(path)
-                if stage == "step":
-                    first = bundle.manifest.buckets[0]
-                    weights = sum(bundle.manifest.files[name].size for name in target.stages[stage])
-                    return Step(model, compile_lanes, weights, first.width * first.height // PATCH**2, self.threads)
-                if stage == "decoder":  # it gets one image at a time, and needs half the memory when it knows that
-                    model.reshape([1, -1, -1, model.input().partial_shape[3].get_length()])
-                return _Whole(model, compile_lanes)
-
+        self._bundle, self._target = bundle, target
+        self._core = libraries.openvino().Core()
+        self._core.set_property({"ENABLE_MMAP": False})  # the process dies when someone overwrites a mapped file
+        # It then reads each weight through a new 8 MiB buffer. glibc reuses such blocks only after it has freed a
+        # larger one (see M_MMAP_THRESHOLD in mallopt(3)), which spares Small over a million page faults.
+        np.empty(2**24, np.uint8)
         with _reporting("load"), ThreadPoolExecutor(self.threads) as pool:
-            self._stages = dict(zip(STAGES, pool.map(load, STAGES), strict=True))
+            self._stages = dict(zip(STAGES, pool.map(self._load, STAGES), strict=True))
 
     def run(self, stage: Stage, inputs: Arrays) -> Arrays:
+        if stage not in self._stages:
+            self._stages[stage] = self._load(stage)
         with _reporting(f"run the {stage}"):
             try:
                 return self._stages[stage](inputs)
-            except RuntimeError:  # a run that fails midway leaves its shapes behind, and spoils the next
-                self._stages[stage].discard_compiled()
+            except RuntimeError:  # a run that fails midway leaves its shapes behind, and would spoil the next
+                del self._stages[stage]
                 raise
 
     def close(self) -> None:
         self._stages.clear()
 
-
-class _Whole:
-    """A stage that runs in one piece, at any shape."""
-
-    def __init__(self, model: Any, compile_lanes: Callable[[Any], list[Any]]) -> None:
-        self._compile = partial(compile_lanes, model)
-        self._requests = self._compile()
-
-    def __call__(self, inputs: Arrays) -> Arrays:
-        self._requests = self._requests or self._compile()
-        return infer([(self._requests[0], inputs)])[0]
-
-    def discard_compiled(self) -> None:
-        self._requests = []
+    def _load(self, stage: Stage) -> Callable[[Arrays], Arrays]:
+        manifest, names = self._bundle.manifest, self._target.stages[stage]
+        compile_lanes = partial(_compile, self._core, self.threads)
+        with _reporting(f"load the {stage}"):
+            with self._bundle.loading(names) as files, _without_links(files) as path:
+                model = self._core.read_model(path)
+            if stage == "step":
+                first, weights = manifest.buckets[0], sum(manifest.files[name].size for name in names)
+                return Step(model, compile_lanes, weights, first.width * first.height // PATCH**2, self.threads)
+            if stage == "decoder":  # it gets one image at a time, and needs half the memory when it knows that
+                model.reshape([1, -1, -1, model.input().partial_shape[3].get_length()])
+            (request,) = compile_lanes(model)
+        return lambda inputs: infer([(request, inputs)])[0]
 
 
 def _compile(core: Any, threads: int, model: Any, lanes: int = 1) -> list[Any]:

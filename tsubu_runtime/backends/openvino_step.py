@@ -47,9 +47,6 @@ class Step:
             results.append(self._alone(inputs, len(rows) - 1))
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
-    def discard_compiled(self) -> None:
-        self._compiled.clear()
-
     def _alone(self, inputs: Arrays, image: int) -> Arrays:
         """An image with no partner gives a lane to each of its rows. Both outputs are affine in the residual."""
         rows = dict.fromkeys([inputs["positive"][image], inputs["negative"][image]])
