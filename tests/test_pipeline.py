@@ -7,6 +7,7 @@ import io
 import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -233,6 +234,19 @@ def test_a_call_that_does_not_fit_gets_a_hint(exact, arguments, keywords, messag
     waiting = Batcher(exact)(*arguments, **keywords)
     with pytest.raises(RequestError, match=message):
         asyncio.run(waiting)
+
+
+def test_only_this_bundles_jobs_are_run(exact):
+    (job,) = exact.plan("a fox")
+    foreign = replace(job, framing=replace(job.framing, width=512))
+    for jobs in (["a fox"], job, [[job]], [foreign]):
+        for run in (
+            exact.run,
+            lambda jobs: list(exact.stream(jobs)),
+            lambda jobs: asyncio.run(Batcher(exact).run(jobs)),
+        ):
+            with pytest.raises(RequestError, match="this pipeline's `plan`"):
+                run(jobs)
 
 
 def test_every_entry_point_lists_and_passes_on_the_same_arguments(exact):

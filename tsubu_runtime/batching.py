@@ -134,6 +134,7 @@ class Batcher:
     async def run(self, jobs: Sequence[Job], output_type: OutputType = "pil") -> Output:
         """Runs jobs from `Pipeline.plan`. The timings are those of the batches that they were in, and `queue`."""
         self._pipe.require_own_process()
+        jobs = list(self._pipe.own(jobs))
         request = _Request(output_type, len(jobs))
         self._admit([_Picture(request, index, job) for index, job in enumerate(jobs)])
         try:
@@ -143,7 +144,7 @@ class Batcher:
             self._forget(lambda picture: picture.request is request)
         images = [request.images[index] for index in range(len(jobs))]
         timings = {"queue": time.perf_counter() - request.queued_at - request.timings.total(), **request.timings}
-        return Output(images if output_type == "pil" else np.stack(images), list(jobs), timings)
+        return Output(images if output_type == "pil" else np.stack(images), jobs, timings)
 
     async def aclose(self) -> None:
         """Refuses new work, and waits for what was accepted. The pipeline stays open."""

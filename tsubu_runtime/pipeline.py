@@ -114,6 +114,7 @@ class Pipeline:
     @reporting_memory()
     def run(self, jobs: Sequence[Job], output_type: OutputType = "pil", callback: Callback | None = None) -> Output:
         """Runs jobs of one size from `plan`."""
+        jobs = list(self.own(jobs))
         if len({job.batch_key[:2] for job in jobs}) != 1:
             raise RequestError("`run` needs at least one job, and all of one size; `stream` takes any")
         if not (callback is None or callable(callback)):
@@ -127,7 +128,7 @@ class Pipeline:
         outputs = list(self.stream(jobs, output_type, after_step if callback else None))
         images = [image for output in outputs for image in output.images]
         timings = {stage: sum(output.timings[stage] for output in outputs) for stage in outputs[0].timings}
-        return Output(images if output_type == "pil" else np.stack(images), list(jobs), timings)
+        return Output(images if output_type == "pil" else np.stack(images), jobs, timings)
 
     def stream(
         self, jobs: Iterable[Job], output_type: OutputType = "pil", after_step: Callable[[], None] | None = None
@@ -136,7 +137,7 @@ class Pipeline:
         if output_type not in get_args(OutputType):
             raise RequestError(f"there is no output_type {output_type!r}; choose from pil, np, latent", "output_type")
         encoded: Encoded = {}
-        for batch in self._batches(jobs):
+        for batch in self._batches(self.own(jobs)):
             clock, rows = _Clock(), Rows.of(batch)
             with reporting_memory(), self._turn() as stages:
                 with clock("encoder"):
@@ -153,6 +154,13 @@ class Pipeline:
                 else:
                     images = np.asarray(arrays)
             yield Output(images, batch, dict(clock.seconds))
+
+    def own(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """Passes on jobs that this bundle can run, and refuses anything else."""
+        for job in jobs if isinstance(jobs, Iterable) else [None]:
+            if not isinstance(job, Job) or job.batch_key[:2] not in self.plan.sizes:
+                raise RequestError("jobs must be a list of what this pipeline's `plan` gives", "jobs")
+            yield job
 
     def parameters(self, job: Job) -> str:
         """The text that a job's PNG carries."""
