@@ -77,15 +77,13 @@ class OpenVino(Backend):
 
 def _compile(core: Any, threads: int, model: Any, lanes: int = 1) -> list[Any]:
     """One request for each lane. The lanes divide the cores between them."""
-    settings: dict[str, Any] = {
-        "INFERENCE_PRECISION_HINT": "f32",  # the graphs carry their casts; it would narrow sines and norms as well
-        "PERFORMANCE_HINT": "LATENCY",
-        "ENABLE_CPU_PINNING": False,  # pinned, two compiled steps or two processes could land on the same cores
-    }
-    if threads < allowed_cores():  # otherwise it knows best which sockets and kinds of core to use
-        settings["INFERENCE_NUM_THREADS"] = threads
-    if lanes > 1:
-        settings |= {"NUM_STREAMS": min(lanes, threads), "SCHEDULING_CORE_TYPE": "PCORE_ONLY"}
+    # The graphs carry their own casts. Left to itself, OpenVINO would narrow sines and norms as well.
+    settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    if threads < allowed_cores():  # pinned, all processes with such a limit would crowd on the first cores
+        settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    if lanes > 1:  # pinned, the lanes of two compiled steps could land on the same cores
+        streams = min(lanes, threads)
+        settings |= {"NUM_STREAMS": streams, "ENABLE_CPU_PINNING": False, "SCHEDULING_CORE_TYPE": "PCORE_ONLY"}
     compiled = core.compile_model(model, "CPU", settings)
     return [compiled.create_infer_request() for _ in range(lanes)]
 
