@@ -127,6 +127,7 @@ UNREADABLE = {
     "time frequencies reversed": [
         each("time_conditioner.mlp.0.weight", lambda w: w.view(-1, 2, 128).flip(2).flatten(1))
     ],
+    "a lesser layer's rows shuffled": [each("input_blocks.0.self_attention.qkv.weight", shuffled)],
     "one layer's rows shuffled": [each("middle_blocks.0.feed_forward.input.weight", shuffled)],
     "names shuffled": [
         named(lambda names: dict(zip(names, map(str, shuffled(torch.arange(len(names))).tolist()), strict=True)))

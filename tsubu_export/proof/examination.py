@@ -73,6 +73,7 @@ class Examination:
         with torch.device("meta"):
             self._dit = DiT(release.spec).requires_grad_(False)
         self._like = self._dit.state_dict()
+        self.shapes = {role: tensor.shape for role, tensor in self._like.items()}
         self._slots = {role: self._slot(role) for role in self._like}
         self._hidden, self._valid = recipe.encode_prompts(models, [scene.caption for scene in SCENES], narrow=False)
         self._parameters = sum(tensor.numel() for tensor in self._like.values())
@@ -96,16 +97,19 @@ class Examination:
         return float(-10 * error.square().mean().log10().nan_to_num(0))
 
     def losses(self, reading: Reading | None, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
-        """Each row's mean squared error of the velocity. With no reading, that of a residual of zero."""
+        return self.errors(reading, pictures, rows).square().mean(1)
+
+    def errors(self, reading: Reading | None, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
+        """[rows, values]: the velocity less the true one. With no reading, for a residual of zero."""
         if reading:
             for role, tensor in reading.parameters(self._stored, self._like).items():
                 parameters, name = self._slots[role]
                 parameters[name] = tensor
         count = max(1, _TOKENS_AT_ONCE // pictures.tokens)
         batches = [rows[start : start + count] for start in range(0, len(rows), count)]
-        return torch.cat([self._losses(reading, pictures, batch) for batch in batches]).nan_to_num(1e9, 1e9)
+        return torch.cat([self._errors(reading, pictures, batch) for batch in batches]).nan_to_num(1e4).clamp(-1e4, 1e4)
 
-    def _losses(self, reading: Reading | None, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
+    def _errors(self, reading: Reading | None, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
         data, time = pictures.latents[[row.picture for row in rows]], torch.tensor([row.time for row in rows])
         generators = [torch.Generator().manual_seed(1000 * row.picture + round(100 * row.time)) for row in rows]
         noise = torch.stack([torch.randn(data.shape[1:], generator=generator) for generator in generators])
@@ -119,7 +123,7 @@ class Examination:
                 text = self._hidden[captions], self._valid[captions]
                 residual = self._dit(state, time, *text, scalars.expand(len(rows), -1)).float()
         found = velocity(state, time.view(-1, 1, 1, 1), residual, self._models.boundary_mean.view(-1, 1, 1))
-        return (found - (data - noise)).square().mean((1, 2, 3))
+        return (found - (data - noise)).flatten(1)
 
     def branches(self) -> list[str]:
         """The parts whose output is added to something."""

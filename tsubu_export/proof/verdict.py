@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.proof.examination import ROWS, SCENES, TIMES, Examination, Row
+from tsubu_export.proof.fit import worst_fit
 from tsubu_export.proof.search import MARGIN, PLAIN, WIDE_MARGIN, Search, score
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
@@ -23,8 +24,6 @@ from tsubu_runtime.manifest import SizeRounding
 LEAST_PSNR = 20.0
 LEAST_PAIRS = 10
 PAIRS = len(SCENES) * (len(SCENES) - 1) // 2
-LEAST_LOSS_WITHOUT_A_BRANCH = 0.9
-"""As a share of the loss with it. Training leaves no part that does harm."""
 _UNTRAINED = "If the weights are random on purpose, pass --allow-untrained."
 
 logger = logging.getLogger("tsubu")
@@ -76,7 +75,12 @@ class _Trial:
         reading, losses = search.reading(best), search.losses(best)
         if not search.works(best):
             raise self._blame(search, losses)
-        self._refuse_harmful_branches(reading, losses)
+        fit = worst_fit(self._examination, self._pictures, reading)
+        if fit and not fit.is_sound:
+            raise self._dit_fails(
+                f"A part of the DiT doesn't fit the rest. {fit}. It is damaged or stored in an unknown way, or the "
+                "text encoder or the VAE is not this model's."
+            )
         pairs = self._pairs_helped(reading)
         if pairs < LEAST_PAIRS:
             raise self._text_fails(
@@ -92,6 +96,7 @@ class _Trial:
             "loss": _figure(losses),
             "loss_of_plain_reading": _figure(search.losses(PLAIN)),
             "loss_with_no_network": _figure(search.unaided),
+            "worst_fit": fit and round(fit.ratio, 2),
             "caption_helps": f"{pairs} of {PAIRS} pairs",
             "readings_tried": search.tried,
             "departures": departures,
@@ -114,23 +119,6 @@ class _Trial:
             f"{figures}. Either that is not "
             "the VAE that it was trained with, which --vae mends, or its tensors are stored in an unknown way."
         )
-
-    def _refuse_harmful_branches(self, reading: Reading, losses: Tensor) -> None:
-        """A part that is read wrongly in a way that no rival mends often does more harm than good."""
-        examination, glance = self._examination, self._pictures.glance
-
-        def share_without(branch: str, count: int) -> float:
-            with examination.without([branch]):
-                found = examination.losses(reading, self._pictures, ROWS[:count])
-            return float((found / losses[:count]).log().mean().exp())
-
-        suspects = sorted(examination.branches(), key=lambda branch: share_without(branch, glance))[:2]
-        share, branch = min((share_without(branch, len(ROWS)), branch) for branch in suspects)
-        if share < LEAST_LOSS_WITHOUT_A_BRANCH:
-            raise self._dit_fails(
-                f"The DiT's {branch} does harm: without it the loss of {_figure(losses)} falls by {1 - share:.0%}. It "
-                "is damaged, or stored in an unknown way, or the text encoder or the VAE is not this model's."
-            )
 
     def _pairs_helped(self, reading: Reading) -> int:
         """For how many pairs of pictures the loss rises when they trade captions, while noise still hides them."""

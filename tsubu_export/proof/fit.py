@@ -1,0 +1,105 @@
+"""Finds a part of the DiT that doesn't fit the rest, with no idea of what a right loss would be.
+
+Training leaves the error at right angles to every change that the network could make. So disturbing a sound part raises
+the loss by the square of how far the prediction moves, on unfamiliar pictures too. A part that is already scrambled
+moves the prediction just as well, but the loss doesn't follow.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tsubu_export.proof.examination import ROWS, TIMES, Examination, Pictures
+from tsubu_export.release.reading import Layout, Reading
+
+
+@dataclass(frozen=True)
+class Standard:
+    least_move: float
+    """As a share of the loss. A part that moves the prediction less is not judged."""
+    least_ratio: float
+    suspects: int
+    """How many parts get more than a glance."""
+
+
+SMALL_MODELS = Standard(0.15, 0.5, 18)
+LARGE_MODELS = Standard(0.6, 0.25, 3)
+"""Wider, as no trained model of that size has been measured."""
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    part: str
+    branches: tuple[str, ...] = ()
+    """To leave out."""
+    matrices: tuple[str, ...] = ()
+    """Whose rows to shuffle."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    disturbance: Disturbance
+    move: float
+    rise: float
+    """Both as shares of the loss."""
+    standard: Standard
+
+    @property
+    def ratio(self) -> float:
+        """About 1 for a sound part."""
+        return self.rise / self.move
+
+    @property
+    def is_sound(self) -> bool:
+        return self.ratio >= self.standard.least_ratio
+
+    def __str__(self) -> str:
+        doing = "Leaving out" if self.disturbance.branches else "Shuffling"
+        return (
+            f"{doing} {self.disturbance.part} moves the prediction by {self.move:.0%} of the loss, but changes the "
+            f"loss by {self.rise:+.0%}; for a trained part the two are about equal"
+        )
+
+
+def worst_fit(examination: Examination, pictures: Pictures, reading: Reading) -> Fit | None:
+    """Of the parts that matter enough to be judged."""
+    standard = SMALL_MODELS if examination.is_small else LARGE_MODELS
+    sound = examination.errors(reading, pictures, ROWS)
+
+    def errors(disturbance: Disturbance, start: int, count: int) -> Tensor:
+        generator = torch.Generator().manual_seed(start)
+        rows = {role: examination.shapes[role][0] for role in disturbance.matrices}
+        shuffles = [
+            Layout((role,), 0, tuple(torch.randperm(n, generator=generator).tolist())) for role, n in rows.items()
+        ]
+        with examination.without(disturbance.branches):
+            shuffled = replace(reading, layouts=(*reading.layouts, *shuffles))
+            return examination.errors(shuffled, pictures, ROWS[start : start + count])
+
+    def fit(disturbance: Disturbance, runs: list[tuple[int, int]]) -> Fit:
+        found = torch.cat([errors(disturbance, *run) for run in runs])
+        before = sound[: len(found)]
+        loss, moved, after = (x.square().mean(1) for x in (before, found - before, found))
+        return Fit(disturbance, float((moved / loss).mean()), float((after / loss).mean()) - 1, standard)
+
+    glances = [fit(disturbance, [(0, pictures.glance)]) for disturbance in _disturbances(examination)]
+    suspects = sorted((each for each in glances if each.move > standard.least_move / 2), key=lambda each: each.ratio)
+    thirds = [(start, len(TIMES)) for start in range(0, len(ROWS), len(TIMES))]  # each with another shuffle
+    fits = [fit(each.disturbance, thirds) for each in suspects[: standard.suspects]]
+    return min((each for each in fits if each.move > standard.least_move), key=lambda each: each.ratio, default=None)
+
+
+def _disturbances(examination: Examination) -> Iterator[Disturbance]:
+    for branch in examination.branches():
+        yield Disturbance(branch, branches=(branch,))
+    kinds = defaultdict(list)
+    for role in [role for role, shape in examination.shapes.items() if len(shape) > 1]:
+        kinds[re.sub(r"(input_|middle_|output_)?blocks\.\d+", "blocks.*", role)].append(role)
+    for kind, roles in kinds.items():
+        yield Disturbance(kind, matrices=tuple(roles))
+        if examination.is_small and len(roles) > 1:
+            yield from (Disturbance(role, matrices=(role,)) for role in roles)
