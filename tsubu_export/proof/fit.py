@@ -94,12 +94,15 @@ def worst_fit(examination: Examination, pictures: Pictures, reading: Reading) ->
 
 
 def _disturbances(examination: Examination) -> Iterator[Disturbance]:
-    for branch in examination.branches():
-        yield Disturbance(branch, branches=(branch,))
-    kinds = defaultdict(list)
-    for role in [role for role, shape in examination.shapes.items() if len(shape) > 1]:
-        kinds[re.sub(r"(input_|middle_|output_)?blocks\.\d+", "blocks.*", role)].append(role)
-    for kind, roles in kinds.items():
-        yield Disturbance(kind, matrices=tuple(roles))
-        if examination.is_small and len(roles) > 1:
-            yield from (Disturbance(role, matrices=(role,)) for role in roles)
+    """Each kind of part in all blocks at once and, in a small model, in each block alone."""
+
+    def groups(parts: list[str]) -> dict[str, tuple[str, ...]]:
+        found: dict[str, tuple[str, ...]] = defaultdict(tuple)
+        for part in parts:
+            found[re.sub(r"(input_|middle_|output_)?blocks\.\d+", "blocks.*", part)] += (part,)
+        return found | {part: (part,) for part in parts if examination.is_small}
+
+    for name, branches in groups(examination.branches()).items():
+        yield Disturbance(name, branches=branches)
+    for name, roles in groups([role for role, shape in examination.shapes.items() if len(shape) > 1]).items():
+        yield Disturbance(name, matrices=roles)

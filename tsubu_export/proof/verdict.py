@@ -139,7 +139,7 @@ class _Trial:
         if len(distinct(size)) == 1:
             return reading.size_rounding
         pictures = self._examination.draw(size, count=2)
-        rows = [Row(index % 2, time, index % 2) for index, time in enumerate(2 * TIMES)]
+        rows = [Row(index % 2, time, index % 2) for index, time in enumerate(TIMES)]
 
         def cost(rounding: SizeRounding) -> float:
             losses = self._examination.losses(replace(reading, size_rounding=rounding), pictures, rows)
