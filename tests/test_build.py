@@ -17,6 +17,7 @@ from tests.helpers import QUICK, SCRIPTS, edit_manifest, release_arguments, stag
 from tsubu_export import origin
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.errors import BuildError, ReleaseError
+from tsubu_export.release import open_release
 from tsubu_runtime import BundleError, Pipeline, RequestError
 from tsubu_runtime.bundle import Bundle
 
@@ -148,6 +149,21 @@ def test_another_models_bundle_is_replaced_only_when_asked(options, caplog):
     assert (options.out / "manifest.json").read_bytes() == before
     assert build(replace(options, replace=True)).model.name == "small"
     assert re.search(r"no longer has the weights \w{10} \(base, snapshot 1000\)$", caplog.text)
+
+
+def test_another_models_bundle_is_kept_though_its_manifest_is_damaged(options):
+    edit_manifest(options.out, lambda manifest: (manifest["model"].update(name="base"), manifest.pop("buckets")))
+    with pytest.raises(BuildError, match="holds a bundle of the base model"):
+        build(options)
+
+
+def test_an_unknown_home_is_a_plain_name(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options.out.rename("~nobody-here")
+    assert work(replace(options, out=Path("~nobody-here"))) == []
+    for change in ({"source": "~nobody-there/x"}, {"key_map": Path("~nobody-there/x")}):
+        with pytest.raises(ReleaseError, match="~nobody-there/x"):
+            open_release(replace(options.release, **change))
 
 
 def test_a_bundle_holds_no_path_of_its_builder(tiny_release, tiny_bundle, demo_bundle, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release, ReleaseOptions, files, open_release
 from tsubu_export.release.reading import Reading
-from tsubu_export.release.sources import DEMO_RELEASE
+from tsubu_export.release.sources import DEMO_RELEASE, GIVEN_VAE
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import BundleError
 
@@ -29,6 +29,8 @@ def describe(release: Release) -> dict[str, Any]:
     """The options that open it again, less its folders."""
     folders = _folders(release)
     local = [place for place, folder in folders.items() if not Path(folder).is_relative_to(DEMO_RELEASE)]
+    if "vae" in local and release.findings["vae_chosen"] != GIVEN_VAE:  # the release finds its own again
+        local.remove("vae")
     return to_jsonable_python(release.options) | dict.fromkeys(folders) | {_LOCAL: local}
 
 

@@ -117,6 +117,13 @@ READABLE = {
     "by head, and V before K": [BY_HEAD, VALUE_FIRST],
     "query for output, and the middle reversed": [QUERY_FOR_OUTPUT, MIDDLE_REVERSED],
     "RoPE on halves, and value before gate": [ROPE_HALVES, VALUE_BEFORE_GATE],
+    "value before gate everywhere, and the saved half first": [
+        each(r".+\.feed_forward\.input\..+", parts(1, 0)),
+        each(r".+skip_proj\.weight", lambda weight: weight.roll(WIDTH, 1)),
+    ],
+    "heights before widths": [
+        each("micro_conditioner.mlp.0.weight", lambda w: w.view(-1, 7, 64)[:, [1, 0, 3, 2, 5, 4, 6]].flatten(1))
+    ],
     "V before K, under names that say nothing": [VALUE_FIRST, hashed("c")],
 }
 UNREADABLE = {

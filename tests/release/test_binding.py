@@ -117,8 +117,9 @@ def test_a_full_key_map_opens_names_with_no_structure():
         assert bind(stored_shapes(SMALL, names), 1024, partial).names == names
 
 
-def test_a_key_map_overrides_the_names_only_where_it_says():
-    query, output = (f"middle_blocks.1.cross_attention.{name}" for name in ("query", "output"))
+@pytest.mark.parametrize("output", ["middle_blocks.1.cross_attention.output", "input_blocks.0.cross_attention.query"])
+def test_a_key_map_overrides_the_names_only_where_it_says(output):
+    query = "middle_blocks.1.cross_attention.query"
     names = bind(shapes_of(SMALL), 1024, {f"{query}.weight": f"{output}.weight"}).names
     moved = {role: name for role, name in names.items() if role != name}
     assert moved == {
@@ -134,6 +135,10 @@ def test_a_key_map_overrides_the_names_only_where_it_says():
         ({"final_head.weight": None}, "no tensor None"),
         ({"final_head.weight": "final_modulation.weight"}, r"needs \[128, 512\]"),
         (dict.fromkeys(["patch_embed.bias", "time_conditioner.mlp.0.bias"], "patch_embed.bias"), "two roles"),
+        (
+            {"patch_embed.weight": "patch_embed.weight", "patch_embed.bias": "time_conditioner.mlp.0.bias"},
+            "whose bias is patch_embed.bias",
+        ),
         ({"ignore": "x"}, "must be a list"),
     ],
 )

@@ -45,6 +45,9 @@ IDS = [f"p{w}x{h}" for w, h in DOUBLED]
         {"bucket_counts": dict.fromkeys(IDS, 9)},
         {"bucket_counts": dict.fromkeys(IDS, 9), "preview_sizes": [[512, 512]]},
         {"proto_buckets_1024": [*DOUBLED, [512, 2048]], "resolutions": PAIRS},
+        {"bucket_counts": dict.fromkeys(IDS, 9), "validation_buckets": PAIRS[:2]},
+        {"bucket_counts": dict.fromkeys(IDS, 9), "eval": {"resolutions": [[512, 512], [576, 448], [448, 576]]}},
+        {"proto_buckets_1024": DOUBLED},
         {"proto_buckets_1024": DOUBLED, "buckets": PAIRS},
         {"buckets": [*PAIRS, [1024, 1024], [128, 128]]},
     ],
@@ -58,6 +61,7 @@ def test_buckets_are_found_in_any_layout(metadata):
     [
         {},
         {"buckets": 19},
+        {"latent_buckets": [[32, 32]]},
         {"buckets": [[512, 512], [500, 500]]},
         {"a_buckets": PAIRS[:2], "b_buckets": PAIRS[::2]},
         {"buckets": PAIRS[1:]},

@@ -14,6 +14,7 @@ from tests.release import storings
 from tsubu_export import origin
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.errors import ReleaseError
+from tsubu_export.proof import examination
 from tsubu_export.proof.verdict import prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import ReleaseOptions, open_release
@@ -39,7 +40,9 @@ def store(demo, changes):
 
 
 @pytest.mark.parametrize("way", storings.READABLE)
-def test_another_way_gives_the_right_picture(demo, right_pictures, way):
+def test_another_way_gives_the_right_picture(demo, right_pictures, way, monkeypatch):
+    if not way.startswith("one ") and list(storings.READABLE).index(way) % 3:  # most get only a large model's search
+        monkeypatch.setattr(examination, "SMALL_ROW", 0)
     store(demo, storings.READABLE[way])
     release = demo.open()
     assert np.abs(pictures(release.read_as(prove(release).reading)) - right_pictures).max() <= 1
@@ -64,6 +67,11 @@ def test_a_wrong_key_map_is_overruled(demo):
     release = demo.open(key_map={query: output})
     assert release.reading.names[query] == output
     assert prove(release).reading.names == demo.open().reading.names
+
+
+def test_typed_buckets_overrule_a_list_that_was_misread(demo):
+    demo.edit(demo.snapshot / "metadata.json", lambda metadata: metadata.update(buckets=[[256, 256]]))
+    assert prove(demo.open(buckets=((128, 128),))).evidence["loss"] < 0.2
 
 
 def test_the_rounding_of_the_size_scalars_is_found(demo):
@@ -93,6 +101,10 @@ def other_embeddings(demo):
     demo.edit(demo.encoder / "model.safetensors", storings.each("embed_tokens.weight", storings.shuffled))
 
 
+def unknown_end_token(demo):
+    demo.edit(demo.encoder / "tokenizer/tokenizer_config.json", lambda config: config.update(eos_token="<|im_end|>"))
+
+
 def random_vae(demo):
     demo.edit(demo.root / VAE_WEIGHTS, lambda tensors: tensors.update(random_weights(demo.open().load_vae(), 0)))
 
@@ -115,6 +127,7 @@ def vae_with_other_latents(demo):
         (other_embeddings, "The text doesn't guide the DiT: .*text encoder"),
         (random_vae, r"The VAE in .* doesn't give back the pictures that it encodes \(\d+\.\d dB"),
         (vae_with_other_latents, r"the loss is [\d.]+ as the names have it.* not the VAE that it was trained with"),
+        (unknown_end_token, r"The tokenizer .* has ids up to \d+, and the text encoder has"),
     ],
 )
 def test_a_wrong_part_is_named_and_nothing_is_published(demo, tmp_path, spoil, message):

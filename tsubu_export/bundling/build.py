@@ -1,5 +1,6 @@
 """Release to parts to manifest; then a check against PyTorch, and only then publication."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ from tsubu_export.bundling.store import Destination, Part, Report, Store
 from tsubu_export.bundling.targets import GPU_BACKENDS, Choice, choices
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.graphs.builder import Dialect
+from tsubu_export.paths import expand_home
 from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release, ReleaseOptions, open_release
+from tsubu_export.release.buckets import CARDS_COUNT
 from tsubu_export.verify.calls import reference_calls
 from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.run import verify_quickly
@@ -45,12 +48,14 @@ class BuildOptions:
     gpu_arch: str | None = None
     replace: bool = False
     """Whether the bundle of another model may be replaced."""
+    threads: int | None = None
+    """The most that the back end uses in the check."""
 
 
 def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
     limits = Limits(max_batch=whole_number("--max-batch", options.max_batch, 1, LARGEST_BATCH))
     *earlier, last = choices(options.backend, options.precision, options.gpu_arch)
-    out = options.out.expanduser()
+    out = expand_home(options.out)
     _keep_another_model(Store(out, report), options)
     report("Reading the release")
     release = open_release(options.release)
@@ -61,7 +66,9 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
         (reading_file,) = proof_part.files
         proof = Proof(origin.load_reading(out / reading_file), proof_part.content)
         proof.report()
-        builder = _Builder(store, Models(release.read_as(proof.reading)), proof_part, sizes, limits, report)
+        builder = _Builder(
+            store, Models(release.read_as(proof.reading)), proof_part, sizes, limits, report, options.threads
+        )
         for choice in earlier:
             try:
                 return builder.publish(choice)
@@ -75,10 +82,10 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
 
 
 def _keep_another_model(store: Store, options: BuildOptions) -> None:
-    old = store.published()
-    if old and old.model.name != options.release.model and not options.replace:
+    name = store.model_name()
+    if name not in (None, options.release.model) and not options.replace:
         raise BuildError(
-            f"{store.folder} holds a bundle of the {old.model.name} model, not of {options.release.model}; "
+            f"{store.folder} holds a bundle of the {name} model, not of {options.release.model}; "
             "choose another --out, or pass --replace to give that bundle up"
         )
 
@@ -100,6 +107,13 @@ def _sizes(release: Release, wanted: Sequence[Size] | None) -> list[Size]:
             "building %s, which the release doesn't list among its trained sizes (%s); pictures may be poor",
             format_sizes(unknown),
             format_sizes(release.buckets),
+        )
+    if not wanted and (512, 512) in release.buckets and len(release.buckets) != CARDS_COUNT:
+        logger.warning(
+            "the model card has %d buckets, and the release's `%s` gives %d; --buckets can name others",
+            CARDS_COUNT,
+            release.findings["buckets_from"],
+            len(release.buckets),
         )
     return sorted(
         dict.fromkeys(wanted or release.buckets), key=lambda size: size not in ((512, 512), release.default_bucket)
@@ -129,9 +143,12 @@ class _Builder:
     sizes: list[Size]
     limits: Limits
     report: Report
+    threads: int | None
 
     def publish(self, choice: Choice) -> Manifest:
         manifest = self._manifest(choice)
+        self.models = Models(self.models.release)  # the check needs the loaded ones' memory, and not them
+        gc.collect()
         if choice.support:
             main, *others = manifest.targets
             checked = main.model_copy(update={"verified_on": (choice.support.fingerprint(choice.precision),)})
@@ -139,7 +156,9 @@ class _Builder:
             if manifest != self.store.published():
                 self.report(f"Checking {choice.backend} {choice.precision} against PyTorch")
                 bundle = Bundle(self.store.folder, manifest)
-                if failures := [finding for finding in verify_quickly(bundle, checked) if not finding.passed]:
+                if failures := [
+                    finding for finding in verify_quickly(bundle, checked, self.threads) if not finding.passed
+                ]:
                     raise VerificationError(
                         f"{failures[0]}. Nothing was published; try another --precision or --backend"
                     )

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -101,6 +102,14 @@ class Store:
             if KIND.encode() in path.read_bytes() or (path.stat().st_size == 0 and any(self._receipts())):
                 return None
         raise BuildError(f"{path} is not a tsubu manifest, and building would replace it; choose another --out")
+
+    def model_name(self) -> str | None:
+        """Of the bundle that is there, even where the rest of its manifest is damaged."""
+        if manifest := self.published():
+            return manifest.model.name
+        path = self.folder / MANIFEST
+        found = re.search(rb'"model":\s*{\s*"name":\s*"(\w+)"', path.read_bytes()) if path.exists() else None
+        return found[1].decode() if found else None
 
     def part(self, name: str, depends_on: Any, doing: str | None, write: Callable[[Destination], Any]) -> Part:
         recipe = json.dumps([_code_digest(), to_jsonable_python(depends_on)], sort_keys=True)

@@ -39,10 +39,6 @@ class TableFile:
 
 def write_text(destination: Destination, models: Models) -> dict[str, Any]:
     tokenizer, embeddings = models.tokenizer, models.encoder.embed_tokens.weight
-    if tokenizer.eos_token_id is None or max(tokenizer.get_vocab().values()) >= len(embeddings):
-        raise ReleaseError(
-            "the tokenizer has no end token, or more tokens than the encoder; download the release again"
-        )
     # Transformers' tokenizer class can override the release's tokenizer.json, so the bundle gets what it arrives at.
     raw = RawTokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     raw.no_padding()

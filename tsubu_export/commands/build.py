@@ -24,6 +24,7 @@ def build(
     gpu_arch: Annotated[str | None, typer.Option(help="Build for another machine's GPU, such as sm89.")] = None,
     out: Annotated[Path | None, typer.Option(help="Default: engines/<model>.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Replace the bundle of another model in --out.")] = False,
+    threads: shared.Threads = None,
 ) -> None:
     """Builds a bundle, checks it against PyTorch and publishes it."""
     shared.require_export_extra()
@@ -31,7 +32,10 @@ def build(
     with shared.progress() as report:
         from tsubu_export.bundling import build as building
 
-        options = building.BuildOptions(release.options(), out, backend, precision, max_batch, gpu_arch, replace)
+        shared.limit_pytorch(threads)
+        options = building.BuildOptions(
+            release.options(), out, backend, precision, max_batch, gpu_arch, replace, threads
+        )
         manifest = building.build(options, report)
         report("Published")
     target = manifest.targets[0]

@@ -9,6 +9,7 @@ import typer
 
 from tsubu_export.commands import shared
 from tsubu_export.commands.release_flags import ReleaseFlags, with_release_flags
+from tsubu_export.paths import expand_home
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.manifest import MANIFEST
 
@@ -20,7 +21,7 @@ def inspect(
     as_json: shared.Json = False,
 ) -> None:
     """Describes a bundle and the proof of its weights, or a release and the role that each name gives its tensor."""
-    if place and _is_bundle(Path(place).expanduser()):
+    if place and _is_bundle(expand_home(place)):
         description = _describe(Bundle(place))
     else:
         shared.require_export_extra()

@@ -20,6 +20,7 @@ def onnx(
         typer.Option(help="dit is the model card's five-input network; the others are tsubu's stages."),
     ] = "dit",
     precision: Annotated[Literal["fp32", "fp16", "bf16"], typer.Option(help="That of the matrix products.")] = "fp32",
+    threads: shared.Threads = None,
 ) -> None:
     """Writes one network as a single ONNX file, for a runtime of your own."""
     shared.require_export_extra()
@@ -30,6 +31,7 @@ def onnx(
     from tsubu_export.reference.models import Models
     from tsubu_export.release import open_release
 
+    shared.limit_pytorch(threads)
     opened = open_release(release.options())
     with shared.progress() as report:
         proof = prove(opened, report)
@@ -39,5 +41,9 @@ def onnx(
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         draft = Path(scratch, "draft.onnx")
         graphs.make_graph(graph, models, graphs.Dialect(precision)).save(draft, one_file=True)
+        try:
+            file.touch(exist_ok=False)
+        except FileExistsError:
+            raise BuildError(f"{file} appeared while the graph was written; name another file") from None
         draft.replace(file)
     typer.echo(file)

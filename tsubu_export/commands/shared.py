@@ -15,9 +15,11 @@ from rich.console import Console
 from rich.table import Table
 
 from tsubu_runtime import console
+from tsubu_runtime.cores import usable_cores
 from tsubu_runtime.errors import TsubuError
 
 BundleFolder = Annotated[Path, typer.Argument(help="A folder that `build` wrote.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="The most cores to use. Default: all that are allowed.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 output = Console(markup=False, emoji=False, highlight=False, width=None if Console().is_terminal else 160)
@@ -27,6 +29,13 @@ def require_export_extra() -> None:
     needed = ("torch", "transformers", "diffusers", "onnx_ir", "polygraphy")
     if missing := [name for name in needed if find_spec(name) is None]:
         raise TsubuError(f"this command needs {', '.join(missing)}; install tsubu's `export` extra")
+
+
+def limit_pytorch(threads: int | None) -> None:
+    """Left to itself, it counts the machine's cores and not the cgroup's quota."""
+    import torch
+
+    torch.set_num_threads(min(threads or torch.get_num_threads(), usable_cores()))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ def verify(
     source: release_flags.Source = None,
     vae: release_flags.Vae = None,
     key_map: release_flags.KeyMap = None,
+    threads: shared.Threads = None,
     as_json: shared.Json = False,
 ) -> None:
     """Compares every stage and whole pictures with FP32 PyTorch, in every bucket."""
@@ -29,7 +30,9 @@ def verify(
         from tsubu_export import origin
         from tsubu_export.verify import pictures, run
 
-        verdict = run.verify(opened, origin.reopen(opened, source=source, vae=vae, key_map=key_map), backend, report)
+        shared.limit_pytorch(threads)
+        models = origin.reopen(opened, source=source, vae=vae, key_map=key_map)
+        verdict = run.verify(opened, models, backend, report, threads)
     saved = destination.save("sheet", png.encode(pictures.sheet(verdict.pictures))) if destination else None
 
     if as_json:

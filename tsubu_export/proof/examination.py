@@ -29,6 +29,8 @@ SCENES = (
     Scene("black", "square", "green"),
 )
 """No colour has the same place twice, so a model needs no more than colours to tell the captions apart."""
+SMALL_ROW = 1e9
+"""Tokens times parameters. The demo has 4e7, and Small 2e10."""
 _TOKENS_AT_ONCE = 1024
 
 
@@ -78,7 +80,7 @@ class Examination:
         self._slots = {role: self._slot(role) for role in self._like}
         self._hidden, self._valid = recipe.encode_prompts(models, [scene.caption for scene in SCENES], narrow=False)
         self._parameters = sum(tensor.numel() for tensor in self._like.values())
-        self.is_small = self._parameters * math.prod(release.default_bucket) / PATCH**2 < 1e9
+        self.is_small = self._parameters * math.prod(release.default_bucket) / PATCH**2 < SMALL_ROW
         self.work = 0
         """Tokens evaluated so far, times parameters."""
 

@@ -62,7 +62,7 @@ def draw(scene: Scene, width: int, height: int, rng: np.random.Generator, spread
     below, above, beside = span / 2, span / 2, span / 2
     if scene.shape == "triangle":
         below, above, beside = 0.36 * span, 0.72 * span, 0.63 * span
-    margin = 7
+    margin = min(7, min(width, height) / 12)
     x = between(beside + margin, width - 1 - beside - margin)
     y = between(above + margin, height - 1 - below - margin)
     alpha = coverage(scene.shape, x, y, AREAS[scene.shape] * below**2, width, height)

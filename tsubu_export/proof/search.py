@@ -59,15 +59,14 @@ class Search:
     def works(self, held: Departures) -> bool:
         """Whether it denoises and, if it departs from the plain reading, does so for the right reason.
 
-        Some changes quieten any misread network, and so lower its loss. Such a reading contradicts the card again and
-        again, or leaves other changes with something to gain. Under the true one, none has anything left.
+        Some changes quieten any misread network, and so lower its loss. Such a reading leaves other changes
+        with something to gain. Under the true one, none has anything left.
         """
         if not self._denoises(held, MOST_LOSS_AFTER_A_SEARCH if held else MOST_LOSS):
             return False
-        departures = self._against_the_names(held)
-        if sum(question.stated for question, _ in departures) > 2:
-            return False
-        return not departures or not self._better(held, self._rivals(held, self._general), lambda _: 0.0, 1.5 * MARGIN)
+        return not self._against_the_names(held) or not self._better(
+            held, self._rivals(held, self._general), lambda _: 0.0, 1.5 * MARGIN
+        )
 
     def reading(self, departures: Departures) -> Reading:
         reading = self._release.reading

@@ -17,13 +17,21 @@ from tsubu_export.proof.fit import worst_fit
 from tsubu_export.proof.search import MARGIN, PLAIN, WIDE_MARGIN, Search, score
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
-from tsubu_export.release.reading import Reading
+from tsubu_export.release.buckets import squarest
+from tsubu_export.release.options import Size
+from tsubu_export.release.reading import Layout, Reading
 from tsubu_runtime.framing import Framing
 from tsubu_runtime.manifest import SizeRounding
 
 LEAST_PSNR = 20.0
 LEAST_PAIRS = 10
 PAIRS = len(SCENES) * (len(SCENES) - 1) // 2
+MOST_LOSS_IN_ANOTHER_SHAPE = 0.9
+_SIDES_EXCHANGED = Layout(
+    ("micro_conditioner.mlp.0.weight",),
+    axis=1,
+    index=tuple(64 * scalar + feature for scalar in (1, 0, 3, 2, 5, 4, 6) for feature in range(64)),
+)
 _UNTRAINED = "If the weights are random on purpose, pass --allow-untrained."
 
 logger = logging.getLogger("tsubu")
@@ -52,15 +60,21 @@ def prove(release: Release, report: Callable[[str], None] = lambda _: None) -> P
         with torch.inference_mode():
             examination = Examination(Models(release))
             torch.set_num_threads(1 if examination.is_small else threads)  # its products are too short to share
-            return _Trial(release, examination).run()
+            typed = release.options.buckets or ()
+            try:
+                return _Trial(release, examination, release.buckets).run()
+            except ReleaseError:
+                if set(typed) <= set(release.buckets) or (512, 512) in release.buckets:
+                    raise
+                return _Trial(release, examination, typed).run()  # the list may be what was misread
     finally:
         torch.set_num_threads(threads)
 
 
 class _Trial:
-    def __init__(self, release: Release, examination: Examination) -> None:
-        self._release, self._examination = release, examination
-        self._pictures = self._examination.draw(release.default_bucket)
+    def __init__(self, release: Release, examination: Examination, buckets: tuple[Size, ...]) -> None:
+        self._release, self._examination, self._buckets = release, examination, buckets
+        self._pictures = self._examination.draw(squarest(buckets))
 
     def run(self) -> Proof:
         release = self._release
@@ -86,10 +100,8 @@ class _Trial:
             raise self._text_fails(
                 f"the right captions help in {pairs} of {PAIRS} pairs of pictures, not {LEAST_PAIRS}"
             )
-        rounding = self._size_rounding(reading)
-        departures = search.describe(best)
-        if rounding != reading.size_rounding:
-            departures.append(f"the size scalars are rounded as {rounding}")
+        reading, size_departure = self._read_sizes(reading)
+        departures = search.describe(best) + size_departure
         evidence = {
             "status": "proven",
             "vae_psnr": round(psnr, 1),
@@ -101,7 +113,7 @@ class _Trial:
             "readings_tried": search.tried,
             "departures": departures,
         }
-        return Proof(replace(reading, size_rounding=rounding), evidence)
+        return Proof(reading, evidence)
 
     def _blame(self, search: Search, best: Tensor) -> ReleaseError:
         release, examination, plain = self._release, self._examination, search.losses(PLAIN)
@@ -115,9 +127,8 @@ class _Trial:
         if score(silent[early]) < min(score(search.unaided[early]), score(plain[early])) - WIDE_MARGIN:
             return self._text_fails(f"{figures}, yet it denoises with the text left out")
         return self._dit_fails(
-            f"No reading of the DiT denoises the latents of the VAE in {release.vae_folder} as a trained model does: "
-            f"{figures}. Either that is not "
-            "the VAE that it was trained with, which --vae mends, or its tensors are stored in an unknown way."
+            f"No reading of the DiT holds up: {figures}. Its tensors are stored in an unknown way, or "
+            f"{release.vae_folder} is not the VAE that it was trained with, or the tokenizer is not its own."
         )
 
     def _pairs_helped(self, reading: Reading) -> int:
@@ -128,24 +139,36 @@ class _Trial:
         rise = losses - losses.diag()[:, None]
         return int((rise + rise.T > 0).triu(1).sum())
 
-    def _size_rounding(self, reading: Reading) -> SizeRounding:
-        """Tried in the bucket where the most roundings differ. In a square one they may all be the same."""
+    def _read_sizes(self, reading: Reading) -> tuple[Reading, list[str]]:
+        """A square picture says nothing about its size scalars, so this draws an oblong one."""
 
-        def distinct(size: tuple[int, int]) -> list[SizeRounding]:
+        def distinct(size: Size) -> list[SizeRounding]:
             scalars = {r: Framing(*size, *size, rounding=r).scalars().tobytes() for r in get_args(SizeRounding)[::-1]}
-            return list({key: rounding for rounding, key in scalars.items()}.values())
+            return list(dict(zip(scalars.values(), scalars, strict=True)).values())
 
-        size = max(self._release.buckets, key=lambda size: len(distinct(size)))
-        if len(distinct(size)) == 1:
-            return reading.size_rounding
+        oblong = [size for size in self._buckets if size[0] != size[1]]
+        if not oblong:
+            return reading, []
+        size = max(oblong, key=lambda size: (len(distinct(size)), min(size) / max(size)))
         pictures = self._examination.draw(size, count=2)
         rows = [Row(index % 2, time, index % 2) for index, time in enumerate(TIMES)]
-
-        def cost(rounding: SizeRounding) -> float:
-            losses = self._examination.losses(replace(reading, size_rounding=rounding), pictures, rows)
-            return score(losses) + (0 if rounding == reading.size_rounding else 2 * MARGIN)
-
-        return min(distinct(size), key=cost)
+        exchanged = replace(reading, layouts=(*reading.layouts, _SIDES_EXCHANGED))
+        rivals = [(reading, 0.0, []), (exchanged, 2 * MARGIN, ["the size features have heights before widths"])]
+        rivals += [
+            (replace(reading, size_rounding=rounding), 2 * MARGIN, [f"the size scalars are rounded as {rounding}"])
+            for rounding in distinct(size)
+            if rounding != reading.size_rounding
+        ]
+        losses = [self._examination.losses(rival, pictures, rows) for rival, _, _ in rivals]
+        best = min(range(len(rivals)), key=lambda at: score(losses[at]) + rivals[at][1])
+        unaided = self._examination.losses(None, pictures, rows)
+        if losses[best].mean() > MOST_LOSS_IN_ANOTHER_SHAPE * unaided.mean():
+            raise self._dit_fails(
+                f"The DiT denoises in its default bucket but not at {size[0]}x{size[1]}: the loss is "
+                f"{_figure(losses[best])}, and {_figure(unaided)} with no network. Its size conditioning or the list "
+                "of buckets is misread."
+            )
+        return rivals[best][0], rivals[best][2]
 
     def _text_fails(self, figures: str) -> ReleaseError:
         return self._dit_fails(
@@ -155,7 +178,8 @@ class _Trial:
 
     def _dit_fails(self, cause: str) -> ReleaseError:
         binding = self._release.binding
-        remedy = binding.ask() if binding.open_roles else "Check that the release's files belong together."
+        remedy = "Check the --key-map." if binding.key_map else "Check that the release's files belong together."
+        remedy = binding.ask() if binding.open_roles else remedy
         return ReleaseError(f"{cause} {remedy} {_UNTRAINED}")
 
 

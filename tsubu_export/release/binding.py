@@ -68,7 +68,9 @@ def bind(stored: Shapes, text_width: int, key_map: Mapping[str, Any]) -> Binding
     spec = inventory.infer_spec(shapes, text_width)
     roles = inventory.role_shapes(spec)
     given = _given(key_map, roles, shapes)
-    structure = _by_structure(spec, roles, shapes, given) if len(given) < len(roles) else {}
+    structure = {}
+    if len(given) < len(roles):
+        structure = _by_structure(spec, roles, shapes, given) or _traded(_by_structure(spec, roles, shapes, {}), given)
     found, provable = (structure, True) if structure else _by_shape(roles, shapes, given)
     found |= {role: [name] for role, name in given.items()}
     names = {role: found[role][0] for role in roles}
@@ -79,6 +81,16 @@ def bind(stored: Shapes, text_width: int, key_map: Mapping[str, Any]) -> Binding
             f"The DiT's names give neither blocks nor an order: there are too many readings to try. {binding.ask()}"
         )
     return binding
+
+
+def _traded(found: Candidates, given: Mapping[str, str]) -> Candidates:
+    """For a key map that cuts across the blocks: a role that loses its tensor gets the one that was set free."""
+    for role, name in given.items() if found else ():
+        loser = next(other for other, names in found.items() if names[0] == name)
+        for first, second in {(role, loser), (role.replace(".weight", ".bias"), loser.replace(".weight", ".bias"))}:
+            if first in found and second in found:
+                found[first], found[second] = found[second][:1], found[first][:1]
+    return found
 
 
 def _refuse_repeats(names: Mapping[str, str]) -> None:
@@ -103,6 +115,11 @@ def _given(key_map: Mapping[str, Any], roles: Shapes, shapes: Shapes) -> dict[st
             raise ReleaseError(f"--key-map: {name} is {list(shapes[name])}, and {role} needs {list(roles[role])}.")
         names[role] = name
     _refuse_repeats(names)
+    biases = {module.weight: module.bias for module in inventory.modules_of(shapes) if module.bias} if names else {}
+    for role, name in names.items():
+        bias = names.get(role.replace(".weight", ".bias"))
+        if bias and biases.get(name, bias) != bias:
+            raise ReleaseError(f"--key-map: {role} is {name}, whose bias is {biases[name]}, not {bias}.")
     return names
 
 

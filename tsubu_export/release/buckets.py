@@ -12,6 +12,7 @@ from tsubu_export.release.options import Size
 
 GRID = 32  # pixels to a token: the VAE's 16 times the patch's 2
 LARGEST_SIDE = 4096
+CARDS_COUNT = 19
 SIZE_TEXT = re.compile(r"(?<![\d.])w?(\d{2,5})\s*[x\u00d7*,_]\s*h?(\d{2,5})(?![\d.])", re.IGNORECASE)
 HEIGHT_FIRST = re.compile(r"(?<![a-z])(h[^a-z]*x?[^a-z]*w|height[^a-z]*(x|by)?[^a-z]*width)(?![a-z])")
 SIDE = re.compile(r"(?:(?:target|bucket|image|img|pixel)_)?(w|h|width|height)s?(?:_px)?")
@@ -30,10 +31,13 @@ def read_buckets(metadata: dict[str, Any], typed: tuple[Size, ...] | None, path:
     by_topic = [_size_lists(metadata, topic) for topic in ("bucket", "resolutions|sizes|aspect")]
     # Under any other key, only the size that the card itself samples at marks a list as the buckets.
     by_topic.append([b for b in _size_lists(metadata, ".") if (512, 512) in b.sizes and len(b.sizes) > 2])
-    scales = (_as_listed, _halved, _of_another_scale)
-    ranked = [found for scale in scales for lists in by_topic if (found := [*filter(None, map(scale, lists))])]
-    ranked.sort(key=lambda found: all(len(b.sizes) <= 2 for b in found))  # such as the sizes of previews
-    found = ranked[0] if ranked else []
+    scaled = [[b for each in lists if (b := _as_listed(each) or _halved(each))] for lists in by_topic]
+    # A data set's prototypes can include buckets that the model was never trained on.
+    own = [[b for b in lists if not re.search("proto|1024", b.origin.lower())] for lists in scaled]
+    whole = [[b for b in lists if len(b.sizes) == CARDS_COUNT] for lists in own]
+    ranked = [*whole, *own, *scaled, *([*filter(None, map(_of_another_scale, lists))] for lists in by_topic)]
+    # A list of one or two, such as the sizes of previews, comes last.
+    found = min(filter(None, ranked), key=lambda lists: all(len(b.sizes) <= 2 for b in lists), default=[])
     # Counts for a split may leave buckets out, so a list that holds all the others is the list.
     everything = {size for buckets in found for size in buckets.sizes}
     for buckets in found:
@@ -65,7 +69,7 @@ def _halved(buckets: Buckets) -> Buckets | None:
 def _of_another_scale(buckets: Buckets) -> Buckets | None:
     """A model of another resolution altogether, such as the demo."""
     area = math.prod(squarest(buckets.sizes))
-    if _about((512, 512), area) or _about((1024, 1024), area):
+    if _about((512, 512), area) or _about((1024, 1024), area) or area <= 64 * 64 or "latent" in buckets.origin:
         return None
     return buckets if all(_about(size, area) for size in buckets.sizes) else None
 

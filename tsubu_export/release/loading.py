@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.dit import DiT, DiTSpec
-from tsubu_export.release.files import FRESH_COPY, JOIN, open_tensors, read_object, some
+from tsubu_export.release.files import FRESH_COPY, JOIN, open_tensors, read_object, read_shapes, some
 from tsubu_export.release.reading import Reading
 from tsubu_export.release.sources import VAE_CONFIG, VAE_WEIGHTS
 
@@ -56,7 +56,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return [*folder.glob("[!.]*.json"), *folder.glob("[!.]*.txt")]
 
 
-def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
+def load_tokenizer(folder: Path, encoder_weights: Path) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     # Transformers rejects a BOM, so it reads a clean copy of the data files.
@@ -67,6 +67,12 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
     # With its vocabulary file gone, Transformers returns a tokenizer that drops every word.
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         raise ReleaseError(f"The tokenizer in {folder} lacks its vocabulary or its EOS token. {FRESH_COPY}")
+    rows = read_shapes(encoder_weights).get("embed_tokens.weight", (0,))[0]
+    if (last := max(tokenizer.get_vocab().values())) >= rows:
+        raise ReleaseError(
+            f"The tokenizer in {folder} has ids up to {last}, and the text encoder has {rows} embeddings. "
+            "Check that the release's files belong together."
+        )
     return tokenizer
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tsubu_export.errors import ReleaseError
+from tsubu_export.paths import expand_home
 from tsubu_export.reference.dit import DiT, DiTSpec
 from tsubu_export.release import files, loading, metadata, sources
 from tsubu_export.release.binding import Binding, bind_file
@@ -63,7 +64,7 @@ class Release:
         return loading.load_encoder(self.encoder_folder / sources.ENCODER_WEIGHTS, self.text_config)
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return loading.load_tokenizer(self.encoder_folder / "tokenizer")
+        return loading.load_tokenizer(self.encoder_folder / "tokenizer", self.encoder_folder / sources.ENCODER_WEIGHTS)
 
     def load_vae(self) -> "AutoencoderKL":
         return loading.load_vae(self.vae_folder)
@@ -111,7 +112,7 @@ def open_release(options: ReleaseOptions) -> Release:
     buckets = read_buckets(stated, options.buckets, metadata_path)
     key_map = options.key_map
     if key_map is not None and not isinstance(key_map, dict):
-        key_map = files.read_object(Path(key_map).expanduser(), files.OWN_FILE)
+        key_map = files.read_object(expand_home(key_map), files.OWN_FILE)
     binding = bind_file(weights, text_config["hidden_size"], boundary_mean, key_map or {})
     recognised = metadata.check_model_spec(stated, binding.spec, metadata_path)
 

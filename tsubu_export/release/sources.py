@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tsubu_export.errors import ReleaseError
+from tsubu_export.paths import expand_home
 from tsubu_export.release import hub
 from tsubu_export.release.options import MODELS, ReleaseOptions
 
@@ -17,6 +18,7 @@ DEMO_RELEASE = Path(__file__).parent.parent / "demo"
 WEIGHTS, METADATA, INTEGRITY = "ema.safetensors", "metadata.json", "integrity.json"
 ENCODER, ENCODER_WEIGHTS, ENCODER_CONFIG = "artifacts/qwen-truncated", "model.safetensors", "tsubudit-qwen.json"
 VAE_WEIGHTS, VAE_CONFIG = "diffusion_pytorch_model.safetensors", "config.json"
+GIVEN_VAE = "given by --vae"
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ def find_vae(options: ReleaseOptions, layout: Layout, metadata: dict[str, Any]) 
     if options.vae is not None:
         source = str(options.vae)
         if not hub.is_hub_id(source):
-            return _local_vae(source, options.vae_revision), "given by --vae"
-        return fetch_vae(source, options.vae_revision or (revision if source == pinned else None)), "given by --vae"
+            return _local_vae(source, options.vae_revision), GIVEN_VAE
+        return fetch_vae(source, options.vae_revision or (revision if source == pinned else None)), GIVEN_VAE
 
     if layout.place.revision is None and options.vae_revision is None:
         for name in filter(None, [pinned, "vae"]):
@@ -97,7 +99,7 @@ def fetch_vae(repository: str, revision: str | None) -> Place:
 
 def _local(source: str, revision: str | None, option: str, revision_option: str) -> Place:
     # Links stay unresolved: in a hub cache they lead out of the release's tree.
-    folder = Path(os.path.normpath(Path(source).expanduser().absolute()))
+    folder = Path(os.path.normpath(expand_home(source).absolute()))
     if folder.is_file():
         folder = folder.parent
     if not folder.is_dir():

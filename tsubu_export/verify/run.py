@@ -29,9 +29,9 @@ class Verdict:
         return bool(self.findings) and all(self.findings)
 
 
-def verify_quickly(bundle: Bundle, target: Target) -> list[Finding]:
+def verify_quickly(bundle: Bundle, target: Target, threads: int | None = None) -> list[Finding]:
     """The first-load check, so that whatever one of the two would catch, the other does too."""
-    with closing(backend_class(target.backend)(bundle, target)) as backend:
+    with closing(backend_class(target.backend)(bundle, target, threads)) as backend:
         findings = _findings(backend, probes.run_probes(bundle, backend))
         return findings + _findings(backend, probes.run_calls(bundle, backend)) if all(findings) else findings
 
@@ -41,7 +41,11 @@ def _findings(backend: Backend, comparisons: Iterable[probes.Comparison]) -> lis
 
 
 def verify(
-    bundle: Bundle, models: Models, backend: str = "all", report: Callable[[str], None] = lambda _: None
+    bundle: Bundle,
+    models: Models,
+    backend: str = "all",
+    report: Callable[[str], None] = lambda _: None,
+    threads: int | None = None,
 ) -> Verdict:
     """`all` takes every back end of the bundle that this machine has."""
     manifest, verdict = bundle.manifest, Verdict()
@@ -58,7 +62,7 @@ def verify(
                 verdict.skipped[name] = str(error)
                 continue
             report(f"Loading {name}")
-            loaded = backend_class(target.backend)(bundle, target)
+            loaded = backend_class(target.backend)(bundle, target, threads)
             running.append((loaded, stack.enter_context(Pipeline(bundle, loaded))))
         if not running:
             raise BackendError(" | ".join(f"{name}: {reason}" for name, reason in verdict.skipped.items()))
