@@ -32,7 +32,7 @@ def zero_output(name):
 def change_tables(find, change):
     def spoil(bundle):
         for table in find(bundle.manifest):
-            dtype = bundle.table(table).dtype
+            dtype = np.uint16 if table.dtype == "bfloat16" else table.dtype
             values = np.memmap(bundle.folder / table.file, dtype, "r+", table.offset, table.shape)
             values[:] = change(values.copy()).reshape(table.shape)
             values.flush()

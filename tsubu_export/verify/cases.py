@@ -20,7 +20,7 @@ from tsubu_export.reference.models import Models
 from tsubu_runtime.backends import Arrays
 from tsubu_runtime.framing import Framing
 from tsubu_runtime.jobs import Job
-from tsubu_runtime.manifest import MAX_TOKENS, Precision, Size, Stage
+from tsubu_runtime.manifest import Precision, Size, Stage
 from tsubu_runtime.probes import distance
 from tsubu_runtime.rows import Rows, to_patches
 from tsubu_runtime.text import Prompt
@@ -32,6 +32,8 @@ NARROW_FACTOR = 2
 
 SHORT = "a red circle on a blue background"
 LONG = "a yellow square on a black background " * 20
+REPEATS = "red " * 32 + "on " * 32 + "a " * 32
+"""Equal tokens make the encoder's hardest matrix. With only one token, BF16's distance would be a single noisy draw."""
 NEGATIVE = "a green triangle on a white background"
 _SCHEDULE = samplers.schedule("heun", 3)[1:]
 
@@ -78,14 +80,14 @@ class Cases:
     def quick(self) -> Iterator[Case]:
         """Each stage at its smallest and at an awkward shape."""
         yield self._encoder([SHORT])
-        yield self._encoder([LONG, "a " * MAX_TOKENS])
+        yield self._encoder([LONG, REPEATS])
         yield from self._denoiser(self.jobs(self.sizes[0], 1), update=True)
         yield from self._denoiser(self.jobs(self.oblong, min(3, self._max_batch)))
         yield self._decoder(self.oblong)
 
     def full(self) -> Iterator[Case]:
         """Every bucket alone and in the largest batch, and every batch size."""
-        for prompts in ([""], [SHORT], [LONG, "a " * MAX_TOKENS], [LONG] * 2 * self._max_batch):
+        for prompts in ([""], [SHORT], [LONG, REPEATS], [LONG] * 2 * self._max_batch):
             yield self._encoder(prompts)
         first = self.sizes[0]
         yield from self._denoiser([self.jobs(first, 2)[1]] * self._max_batch, update=True)  # the most text rows
