@@ -28,7 +28,7 @@ def browser():
 def page(browser):
     """Fails the test if the page throws, or tries to load anything from elsewhere."""
     faults, page = [], browser.new_page()
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
     page.on("request", lambda r: r.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(r.url))
     yield page
