@@ -35,6 +35,7 @@ void show(const std::string& status) {
 [[noreturn]] void unwritable(const fs::path& path, int cause) {
     const char* remedy = cause == ENOSPC || cause == EDQUOT ? "free some space"
                          : cause == EMFILE                  ? "raise the limit that `ulimit -n` shows"
+                         : cause == EFBIG                   ? "raise the limit that `ulimit -f` shows"
                                                             : "choose another place";
     throw std::runtime_error("can't write to " + path.string() + ": " + std::strerror(cause) + "; " + remedy);
 }
@@ -104,7 +105,11 @@ void generate(const std::string& bundle, const tsubu_options& options, tsubu::Re
     }
     std::cerr << bundle << " on " << info.backend << " (" << info.precision << ", " << info.device << "), seed "
               << result[0].seed << '\n';
-    std::cout << save(out, result.png(0)).string() << '\n';
+    const std::string path = save(out, result.png(0)).string();
+    if (!(std::cout << path << std::endl)) {
+        throw std::runtime_error("the picture is in " + path + ", but standard output can't be written: " +
+                                 std::strerror(errno) + "; redirect it to another place");
+    }
 }
 
 }  // namespace
@@ -143,6 +148,7 @@ int main(int argc, char** argv) try {
     if (*seeded) request.seed = seed;
     options.backend = backend.c_str();
     if (std::signal(SIGINT, interrupt) == SIG_IGN) std::signal(SIGINT, SIG_IGN);
+    std::signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails like any other
     generate(bundle, options, request, out);
 } catch (const std::exception& error) {
     show("");

@@ -4,11 +4,13 @@ import importlib.metadata
 import os
 import pty
 import re
+import resource
 import shutil
 import signal
 import subprocess
 import termios
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +79,16 @@ def test_the_example_replaces_nothing(tiny_bundle, python, tmp_path):
     with Image.open(out) as image:
         assert_within_one_level(np.asarray(image)[None], wanted)
         assert image.text["parameters"] == wanted[0].info["parameters"]
+
+
+def test_the_example_reports_a_write_that_fails_and_leaves_no_part_of_a_picture(tiny_bundle, tmp_path):
+    line = [PREFIX / "bin/tsubu-generate", tiny_bundle, "a fox", tmp_path / "a.png", "--steps", "2"]
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1024, 1024))
+    run = subprocess.run(line, capture_output=True, text=True, preexec_fn=limit)
+    assert run.returncode == 1 and run.stderr.endswith("`ulimit -f` shows\n") and not list(tmp_path.iterdir())
+    with Path("/dev/full").open("w") as full:
+        run = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert run.returncode == 1 and "a.png, but standard output can't be written" in run.stderr
 
 
 def test_the_example_says_where_ctrl_c_stopped_it(tiny_bundle, tmp_path):
