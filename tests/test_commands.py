@@ -1,7 +1,9 @@
 """The commands, run as a user runs them."""
 
 import contextlib
+import errno
 import json
+import logging
 import os
 import pty
 import re
@@ -20,7 +22,7 @@ import typer
 from PIL import Image
 
 from tests.helpers import SCRIPTS, command, release_arguments
-from tsubu_runtime import Pipeline, cli
+from tsubu_runtime import Pipeline, cli, console
 
 
 @pytest.fixture
@@ -118,6 +120,56 @@ def test_a_terminal_gets_counts_whole_paths_and_a_last_line_after_ctrl_c(tiny_bu
     assert [line for line in lines if ".png" in line][:10] == [f"out/a-{seed}.png" for seed in range(10)]
     saved = len(list(tmp_path.glob("out/*")))
     assert process.returncode == 130 and lines[-2].startswith(f"interrupted: {saved} of 9000 pictures saved in ")
+
+
+@pytest.mark.parametrize("name", ["tsubu-run", "tsubu-serve", "tsubu-export"])
+def test_ctrl_c_at_the_first_slow_import_is_one_line(name):
+    program = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+slow = ("numpy", "pydantic", "rich", "typer")
+sys.addaudithook(lambda event, about: event == "import" and about[0] in slow and signal.raise_signal(signal.SIGINT))
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+    result = subprocess.run([sys.executable, "-c", program, SCRIPTS / name, "-h"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (130, "interrupted\n")
+
+
+def last_words(error, capsys):
+    def fail(**_):
+        raise error
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match=r"^1$"):
+        patch.setattr(logging.getLogger("tsubu"), "handlers", [])
+        console.launch(fail)
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def test_any_librarys_lack_of_memory_is_one_line_but_a_defect_is_not_hidden(capsys):
+    torchs, wrapped = RuntimeError("DefaultCPUAllocator: can't allocate memory"), ImportError("no such model")
+    wrapped.__cause__ = MemoryError()
+    for error in (torchs, wrapped, OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))):
+        assert last_words(error, capsys).endswith("too little memory; free some, or raise this process's limit")
+    with pytest.raises(RuntimeError, match="a defect"):
+        last_words(RuntimeError("a defect"), capsys)
+
+
+def test_a_failure_of_the_system_has_a_place_and_a_remedy(capsys, tmp_path, monkeypatch):
+    full = OSError(errno.ENOSPC, "No space left", "a.bin")
+    assert last_words(full, capsys) == "error: can't use a.bin: No space left; free some space"
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert "working folder has been deleted; `cd`" in last_words(OSError(errno.ENOENT, "No such file"), capsys)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_full_standard_output_is_named(unbuffered):
+    with Path("/dev/full").open("w") as full:
+        options = {"stdout": full, "stderr": subprocess.PIPE, "env": os.environ | {"PYTHONUNBUFFERED": unbuffered}}
+        result = subprocess.run([SCRIPTS / "tsubu-run", "--version"], text=True, **options)
+    assert result.returncode == 1 and re.fullmatch("error: can't write to standard output: .*; .*\n", result.stderr)
 
 
 def test_ten_thousand_prompts_run_in_flat_memory(tiny_bundle, tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import inspect
 import io
+import pickle
 import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -239,7 +240,10 @@ def test_a_call_that_does_not_fit_gets_a_hint(exact, arguments, keywords, messag
 def test_only_this_bundles_jobs_are_run(exact):
     (job,) = exact.plan("a fox")
     foreign = replace(job, framing=replace(job.framing, width=512))
-    for jobs in (["a fox"], job, [[job]], [foreign]):
+    changes = [{"steps": 999}, {"sampler": "x"}, {"sampler": "Heun"}, {"seed": -1}, {"guidance": "4"}, {"prompt": "a"}]
+    changes += [{"prompt": replace(job.prompt, ids=())}, {"framing": None}, {"framing": replace(job.framing, top=9)}]
+    changes += [{"latent": np.zeros((32, 8, 9), np.float32)}, {"latent": [0]}]
+    for jobs in (["a fox"], job, [[job]], [foreign], *([replace(job, **change)] for change in changes)):
         for run in (
             exact.run,
             lambda jobs: list(exact.stream(jobs)),
@@ -247,6 +251,37 @@ def test_only_this_bundles_jobs_are_run(exact):
         ):
             with pytest.raises(RequestError, match="this pipeline's `plan`"):
                 run(jobs)
+
+
+def test_a_job_may_be_changed_within_the_limits(exact):
+    changed = replace(exact.plan("a fox")[0], steps=2, seed=np.int64(1))
+    assert np.array_equal(exact.run([changed], "np").images, exact("a fox", **QUICK).images)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda pipe: Pipeline("d", device="cpu"), "did you mean backend"),
+        (lambda pipe: Pipeline(), "the arguments are bundle, backend, threads"),
+        (lambda pipe: Pipeline("d", ["cpu"]), "backend must be a name"),
+        (lambda pipe: pipe.run([], outputtype="np"), "did you mean output_type"),
+        (lambda pipe: pipe.stream([], outputtype="np"), "did you mean output_type"),
+        (lambda pipe: list(pipe.stream([], after_step=3)), r"called as after_step\(\)"),
+        (lambda pipe: pipe("a", callback=lambda done: None), r"called as callback\(done, total\)"),
+        (lambda pipe: pipe("a", output_type=np.zeros(2)), "no output_type"),
+        (lambda pipe: pipe.parameters("a"), "is not a Job"),
+        (lambda pipe: pipe.plan.tokenize(3), "must be a string"),
+        (lambda pipe: Batcher("d"), "must be a Pipeline"),
+        (lambda pipe: Batcher(pipe, maxqueue=1), "did you mean max_queue"),
+        (lambda pipe: Batcher(pipe, on_batch=3), "on_batch must be a function"),
+        (lambda pipe: asyncio.run(Batcher(pipe).run([], outputtype="np")), "did you mean output_type"),
+        (lambda pipe: pickle.dumps(Batcher(pipe)), "in each worker"),
+        (pickle.dumps, "open one in each worker"),
+    ],
+)
+def test_any_other_misuse_is_a_request_error(exact, misuse, message):
+    with pytest.raises(RequestError, match=message):
+        misuse(exact)
 
 
 def test_every_entry_point_lists_and_passes_on_the_same_arguments(exact):

@@ -1,9 +1,12 @@
 """`tsubu-export`."""
 
-import os
+from tsubu_runtime.interrupts import exit_on_interrupt
 
-from tsubu_export.commands import bench, build, doctor, inspect, onnx, verify
-from tsubu_runtime import console
+with exit_on_interrupt():
+    import os
+
+    from tsubu_export.commands import bench, build, doctor, inspect, onnx, verify
+    from tsubu_runtime import console
 
 app = console.make_app()
 app.info.no_args_is_help = False

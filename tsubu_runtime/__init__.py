@@ -1,5 +1,8 @@
 """Runs tsubuDiT bundles, without PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tsubu_runtime.errors import (
     BackendError,
     BundleError,
@@ -9,8 +12,21 @@ from tsubu_runtime.errors import (
     RequestError,
     TsubuError,
 )
-from tsubu_runtime.jobs import Job
-from tsubu_runtime.pipeline import Output, Pipeline
+
+if TYPE_CHECKING:
+    from tsubu_runtime.jobs import Job
+    from tsubu_runtime.pipeline import Output, Pipeline
+else:  # on first use, so that a command can take charge of Ctrl-C before the slow imports
+    _MODULES = {"Job": "jobs", "Output": "pipeline", "Pipeline": "pipeline"}
+
+    def __getattr__(name: str) -> type:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_MODULES]
+
 
 __version__ = "0.1.0"
 

@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from tsubu_runtime.errors import Cancelled, NumericalError, RequestError, TsubuError
 from tsubu_runtime.failures import reporting
 from tsubu_runtime.jobs import Job, whole_number
-from tsubu_runtime.pipeline import Output, OutputType, Pipeline
-from tsubu_runtime.signatures import refuses_other_arguments
+from tsubu_runtime.pipeline import Output, OutputType, Pipeline, require_output_type
+from tsubu_runtime.signatures import refuses_other_arguments, require_callback
 
 MAX_QUEUE = 64
 _FAILURES_WHEN_BROKEN = 3
@@ -64,6 +64,7 @@ class Batcher:
     which goes from batch to batch without the event loop. Cancelling a task cancels its pictures.
     """
 
+    @refuses_other_arguments
     def __init__(
         self,
         pipe: Pipeline,
@@ -73,6 +74,9 @@ class Batcher:
         on_batch: Callable[[Output], None] | None = None,
     ) -> None:
         """`max_queue` counts pictures, waiting or running. `on_batch` runs on the engine's thread: keep it short."""
+        if not isinstance(pipe, Pipeline):
+            raise RequestError(f"pipe must be a Pipeline, not {type(pipe).__name__}; open one first", "pipe")
+        require_callback("on_batch", on_batch, "output")
         limits = pipe.manifest.limits
         max_batch = limits.max_batch if max_batch is None else max_batch
         self.max_queue = whole_number("max_queue", max_queue, 1, limits.max_images)
@@ -131,9 +135,11 @@ class Batcher:
         )
         return await self.run(jobs, output_type)
 
+    @refuses_other_arguments
     async def run(self, jobs: Sequence[Job], output_type: OutputType = "pil") -> Output:
         """Runs jobs from `Pipeline.plan`. The timings are those of the batches that they were in, and `queue`."""
         self._pipe.require_own_process()
+        require_output_type(output_type)
         jobs = list(self._pipe.own(jobs))
         request = _Request(output_type, len(jobs))
         self._admit([_Picture(request, index, job) for index, job in enumerate(jobs)])
@@ -159,6 +165,9 @@ class Batcher:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    def __reduce__(self) -> NoReturn:
+        raise RequestError("a batcher can't be pickled or copied; open a Pipeline and a Batcher in each worker")
 
     def _admit(self, pictures: list[_Picture]) -> None:
         if not 1 <= len(pictures) <= self.max_queue:

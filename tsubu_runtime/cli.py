@@ -1,24 +1,27 @@
 """`tsubu-run`: prompts to PNG files."""
 
-import itertools
-import logging
-from collections.abc import Iterable, Iterator
-from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from tsubu_runtime.interrupts import exit_on_interrupt
 
-import typer
+with exit_on_interrupt():
+    import itertools
+    import logging
+    from collections.abc import Iterable, Iterator
+    from functools import partial
+    from pathlib import Path
+    from typing import Annotated, Any
 
-from tsubu_runtime import console, png
-from tsubu_runtime.bundle import Bundle, find_bundle
-from tsubu_runtime.errors import RequestError
-from tsubu_runtime.jobs import MAX_SEED, Job, Planner, parse_size, whole_number
-from tsubu_runtime.manifest import MAX_TOKENS
-from tsubu_runtime.outputs import Destination, file_stem
-from tsubu_runtime.pipeline import Pipeline
-from tsubu_runtime.progress import Report
-from tsubu_runtime.prompt_file import PromptFile
-from tsubu_runtime.text import Prompt
+    import typer
+
+    from tsubu_runtime import console, png
+    from tsubu_runtime.bundle import Bundle, find_bundle
+    from tsubu_runtime.errors import RequestError
+    from tsubu_runtime.jobs import MAX_SEED, Job, Planner, parse_size, whole_number
+    from tsubu_runtime.manifest import MAX_TOKENS
+    from tsubu_runtime.outputs import Destination, file_stem
+    from tsubu_runtime.pipeline import Pipeline
+    from tsubu_runtime.progress import Report
+    from tsubu_runtime.prompt_file import PromptFile
+    from tsubu_runtime.text import Prompt
 
 _READ_AHEAD = 1000
 """Prompts whose truncation is reported before the first picture. That of later ones is reported in their turn."""

@@ -14,7 +14,7 @@ import xxhash
 
 from tsubu_runtime.errors import BundleError
 from tsubu_runtime.manifest import File
-from tsubu_runtime.remedies import MEND
+from tsubu_runtime.remedies import FOR_ERRNO, MEND
 
 _BLOCK = 2**16
 
@@ -80,5 +80,5 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "raise the limit that `ulimit -n` shows" if error.errno == errno.EMFILE else MEND
+        remedy = FOR_ERRNO[errno.EMFILE] if error.errno == errno.EMFILE else MEND
         raise BundleError(f"{path} can't be read ({error.strerror}); {remedy}") from error

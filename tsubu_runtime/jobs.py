@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.failures import reporting_memory
 from tsubu_runtime.framing import Framing
-from tsubu_runtime.manifest import PATCH, Size
+from tsubu_runtime.manifest import MAX_TOKENS, PATCH, Size, SizeRounding
 from tsubu_runtime.signatures import refuses_other_arguments
 from tsubu_runtime.text import Prompt
 
 MAX_SEED = 2**64 - 1
+_ROUNDINGS = get_args(SizeRounding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class Job:
 def parse_size(text: str) -> Size:
     if match := re.fullmatch(r"\s*(\d{1,6})\s*[xX\u00d7]\s*(\d{1,6})\s*", text):
         return int(match[1]), int(match[2])
-    raise RequestError(f"{_shown(text)} is not a size; write WIDTHxHEIGHT, such as 512x512")
+    raise RequestError(f"{shown(text)} is not a size; write WIDTHxHEIGHT, such as 512x512")
 
 
 def format_sizes(sizes: Sequence[Size]) -> str:
@@ -51,11 +52,11 @@ def format_sizes(sizes: Sequence[Size]) -> str:
 def whole_number(name: str, value: Any, low: int, high: int, label: str | None = None) -> int:
     """`label` stands for the argument's name in the message, where the interfaces spell that differently."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise RequestError(f"{label or name} must be a whole number from {low} to {high}, not {_shown(value)}", name)
+        raise RequestError(f"{label or name} must be a whole number from {low} to {high}, not {shown(value)}", name)
     return int(value)
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge number"
     text = " ".join(repr(value).split())
@@ -106,12 +107,11 @@ class Planner:
                 f"{count} images is past the limit of {limits.max_images} a call; split the call",
                 "num_images_per_prompt" if copies > 1 else "prompt",
             )
-        steps = whole_number("num_inference_steps", num_inference_steps, limits.min_steps, limits.max_steps, "steps")
-        guidance = self._guidance(guidance_scale)
-        if not isinstance(sampler, str) or sampler.lower() not in self._samplers:
-            raise RequestError(
-                f"there is no sampler {_shown(sampler)}; choose from {', '.join(self._samplers)}", "sampler"
-            )
+        steps, guidance, sampler = (
+            self._steps(num_inference_steps),
+            self._guidance(guidance_scale),
+            self._sampler(sampler),
+        )
         first = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0, MAX_SEED - count + 1)
         framing = self._framing(width, height, original_size, crops_coords_top_left)
         starts = [None] * count if latents is None else self._latents(latents, count, framing)
@@ -120,22 +120,69 @@ class Planner:
         texts |= {text: self.tokenize(text, "negative_prompt") for text in set(negatives) - texts.keys()}
         pairs = zip(prompts, negatives * (len(prompts) // len(negatives)), strict=True)
         rows = [(texts[text], texts[negative]) for text, negative in pairs for _ in range(copies)]
-        return [
-            Job(*row, framing, steps, sampler.lower(), guidance, first + i, starts[i]) for i, row in enumerate(rows)
-        ]
+        return [Job(*row, framing, steps, sampler, guidance, first + i, starts[i]) for i, row in enumerate(rows)]
 
+    def check(self, job: Any) -> None:
+        """Refuses a job that no call could have planned, such as one that was changed with `dataclasses.replace`."""
+        try:
+            self._check(job)
+        except RequestError as error:
+            raise RequestError(f"jobs must be like those that this pipeline's `plan` gives: {error}", "jobs") from None
+
+    @refuses_other_arguments
     def tokenize(self, text: str, argument: str = "prompt") -> Prompt:
+        if not isinstance(text, str):
+            raise RequestError(f"{argument} must be a string, not {shown(text)}", argument)
         if len(text) > (limit := self._limits.max_prompt_characters):
             raise RequestError(f"a prompt has {len(text)} characters, past the limit of {limit}; shorten it", argument)
         if re.search("[\ud800-\udfff]", text):
             raise RequestError("a prompt holds bytes that are not valid Unicode text; pass it as UTF-8", argument)
         return self._tokenizer(text)
 
+    def _check(self, job: Any) -> None:
+        if not isinstance(job, Job):
+            raise RequestError(f"{shown(job)} is not a Job")
+        if not (self._is_prompt(job.prompt) and self._is_prompt(job.negative_prompt)):
+            raise RequestError("a job's prompts must come from `plan.tokenize`")
+        self._steps(job.steps)
+        self._guidance(job.guidance)
+        if self._sampler(job.sampler) != job.sampler:
+            raise RequestError("a job's sampler is in lower case")
+        whole_number("seed", job.seed, 0, MAX_SEED)
+        framing = job.framing
+        if not (isinstance(framing, Framing) and framing.width and framing.height and framing.rounding in _ROUNDINGS):
+            raise RequestError(f"{shown(framing)} is not a job's framing")
+        original, corner = (framing.original_height, framing.original_width), (framing.top, framing.left)
+        self._framing(framing.width, framing.height, original, corner)
+        if job.latent is not None:
+            if not isinstance(job.latent, np.ndarray) or job.latent.dtype != np.float32:
+                raise RequestError("a job's latent must be a float32 array")
+            self._latents(job.latent[None], 1, framing)
+
+    def _is_prompt(self, prompt: Any) -> bool:
+        return (
+            isinstance(prompt, Prompt)
+            and isinstance(prompt.text, str)
+            and isinstance(prompt.ids, tuple)
+            and 1 <= len(prompt.ids) <= MAX_TOKENS
+            and all(isinstance(token, int) and token >= 0 for token in prompt.ids)
+        )
+
+    def _steps(self, value: Any) -> int:
+        return whole_number("num_inference_steps", value, self._limits.min_steps, self._limits.max_steps, "steps")
+
+    def _sampler(self, value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in self._samplers:
+            raise RequestError(
+                f"there is no sampler {shown(value)}; choose from {', '.join(self._samplers)}", "sampler"
+            )
+        return value.lower()
+
     def _guidance(self, value: Any) -> float:
         high = self._limits.max_guidance
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value <= high and not value < 0):
             raise RequestError(
-                f"the guidance scale must be a number from 0 to {high:g}, not {_shown(value)}", "guidance_scale"
+                f"the guidance scale must be a number from 0 to {high:g}, not {shown(value)}", "guidance_scale"
             )
         return float(value)
 
@@ -177,11 +224,11 @@ class Planner:
 def _texts(name: str, value: Any) -> list[str]:
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not texts or not all(isinstance(text, str) for text in texts):
-        raise RequestError(f"{name} must be a string or a non-empty list of strings, not {_shown(value)}", name)
+        raise RequestError(f"{name} must be a string or a non-empty list of strings, not {shown(value)}", name)
     return list(texts)
 
 
 def _pair(name: str, value: Any, low: int, high: int) -> tuple[int, int]:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        raise RequestError(f"{name} must be a pair, the vertical value first, not {_shown(value)}", name)
+        raise RequestError(f"{name} must be a pair, the vertical value first, not {shown(value)}", name)
     return whole_number(name, value[0], low, high), whole_number(name, value[1], low, high)

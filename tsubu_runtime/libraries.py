@@ -10,6 +10,7 @@ from typing import Any
 
 from tsubu_runtime.errors import BackendError
 from tsubu_runtime.failures import reporting
+from tsubu_runtime.interrupts import deferred_interrupt
 
 TENSORRTS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 _CONVERTER = "openvino.tools.ovc"
@@ -21,7 +22,7 @@ def require(module: str, extra: str) -> Any:
 
 
 def _load(module: str, remedy: str) -> Any:
-    with reporting("Python", f"import {module}", remedy):
+    with deferred_interrupt(), reporting("Python", f"import {module}", remedy):
         return importlib.import_module(module)
 
 

@@ -10,13 +10,7 @@ from pathlib import Path
 
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.jobs import Job
-
-_REMEDIES = {
-    errno.ENOSPC: "free some space, or use -o",
-    errno.EDQUOT: "free some space, or use -o",
-    errno.EMFILE: "raise the limit that `ulimit -n` shows",
-    errno.EFBIG: "raise the limit that `ulimit -f` shows",
-}
+from tsubu_runtime.remedies import FOR_ERRNO
 
 
 def file_stem(job: Job) -> str:
@@ -81,5 +75,7 @@ def _create(path: Path, data: bytes) -> None:
 
 
 def _unwritable(path: Path, error: OSError) -> RequestError:
-    remedy = _REMEDIES.get(error.errno or 0, "choose another place with -o")
+    remedy = FOR_ERRNO.get(error.errno or 0, "choose another place with -o")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        remedy += ", or use -o"
     return RequestError(f"can't write to {path}: {error.strerror}; {remedy}")

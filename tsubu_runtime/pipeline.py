@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, NoReturn, Self, get_args
 
 import numpy as np
 
@@ -16,12 +16,12 @@ from tsubu_runtime import forks, png
 from tsubu_runtime.backends import Backend
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import BackendError, Cancelled, RequestError
-from tsubu_runtime.failures import reporting_memory
-from tsubu_runtime.jobs import Job, Planner, whole_number
+from tsubu_runtime.failures import reporting_memory, suggesting_fewer
+from tsubu_runtime.jobs import Job, Planner, shown, whole_number
 from tsubu_runtime.manifest import MAX_TOKENS, Stage
 from tsubu_runtime.rows import Rows, from_patches
 from tsubu_runtime.selection import choose_backend
-from tsubu_runtime.signatures import refuses_other_arguments
+from tsubu_runtime.signatures import refuses_other_arguments, require_callback
 from tsubu_runtime.stages import Encoded, Stages
 
 OutputType = Literal["pil", "np", "latent"]
@@ -51,9 +51,15 @@ class Output:
         return [bool(job.prompt.dropped or job.negative_prompt.dropped) for job in self.jobs]
 
 
+def require_output_type(value: Any) -> None:
+    if not isinstance(value, str) or value not in get_args(OutputType):
+        raise RequestError(f"there is no output_type {shown(value)}; choose from pil, np, latent", "output_type")
+
+
 class Pipeline:
     """A loaded bundle. Threads may share it; their batches take turns."""
 
+    @refuses_other_arguments
     @reporting_memory()
     def __init__(
         self, bundle: str | os.PathLike[str] | Bundle, backend: str | Backend = "auto", threads: int | None = None
@@ -61,6 +67,8 @@ class Pipeline:
         """`threads` is the most cores to use. The default is all that the process's affinity and quota allow."""
         if not isinstance(bundle, str | os.PathLike | Bundle):
             raise RequestError(f"bundle must be the path of a folder, not {type(bundle).__name__}", "bundle")
+        if not isinstance(backend, str | Backend):
+            raise RequestError(f'backend must be a name, such as "auto", not {type(backend).__name__}', "backend")
         threads = None if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
         bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
         self.manifest = bundle.manifest
@@ -111,14 +119,14 @@ class Pipeline:
             logger.warning("a prompt is truncated to %d tokens; %d were cut off", MAX_TOKENS - 1, dropped)
         return self.run(jobs, output_type, callback)
 
+    @refuses_other_arguments
     @reporting_memory()
     def run(self, jobs: Sequence[Job], output_type: OutputType = "pil", callback: Callback | None = None) -> Output:
         """Runs jobs of one size from `plan`."""
         jobs = list(self.own(jobs))
         if len({job.batch_key[:2] for job in jobs}) != 1:
             raise RequestError("`run` needs at least one job, and all of one size; `stream` takes any")
-        if not (callback is None or callable(callback)):
-            raise RequestError("callback must be a function of the steps done and their total", "callback")
+        require_callback("callback", callback, "done", "total")
         total, done = sum(batch[0].steps for batch in self._batches(jobs)), itertools.count(1)
 
         def after_step() -> None:
@@ -128,18 +136,20 @@ class Pipeline:
         outputs = list(self.stream(jobs, output_type, after_step if callback else None))
         images = [image for output in outputs for image in output.images]
         timings = {stage: sum(output.timings[stage] for output in outputs) for stage in outputs[0].timings}
-        return Output(images if output_type == "pil" else np.stack(images), jobs, timings)
+        with suggesting_fewer(len(jobs)), reporting_memory():
+            return Output(images if output_type == "pil" else np.stack(images), jobs, timings)
 
+    @refuses_other_arguments
     def stream(
         self, jobs: Iterable[Job], output_type: OutputType = "pil", after_step: Callable[[], None] | None = None
     ) -> Iterator[Output]:
         """Gives one output for each batch, so any number of jobs runs in flat memory."""
-        if output_type not in get_args(OutputType):
-            raise RequestError(f"there is no output_type {output_type!r}; choose from pil, np, latent", "output_type")
+        require_output_type(output_type)
+        require_callback("after_step", after_step)
         encoded: Encoded = {}
         for batch in self._batches(self.own(jobs)):
             clock, rows = _Clock(), Rows.of(batch)
-            with reporting_memory(), self._turn() as stages:
+            with suggesting_fewer(len(batch)), reporting_memory(), self._turn() as stages:
                 with clock("encoder"):
                     encoded = stages.encode(rows.texts, encoded)
                 with clock("conditioner"):
@@ -148,7 +158,7 @@ class Pipeline:
                     patches = stages.sample(batch, conditions, after_step)
                 with clock("decoder"):
                     arrays = from_patches(patches) if output_type == "latent" else list(map(stages.decode, patches))
-            with reporting_memory():
+            with suggesting_fewer(len(batch)), reporting_memory():
                 if output_type == "pil":
                     images: Any = [png.to_image(a, self.parameters(job)) for a, job in zip(arrays, batch, strict=True)]
                 else:
@@ -157,13 +167,16 @@ class Pipeline:
 
     def own(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Passes on jobs that this bundle can run, and refuses anything else."""
-        for job in jobs if isinstance(jobs, Iterable) else [None]:
-            if not isinstance(job, Job) or job.batch_key[:2] not in self.plan.sizes:
-                raise RequestError("jobs must be a list of what this pipeline's `plan` gives", "jobs")
+        if not isinstance(jobs, Iterable):
+            raise RequestError("jobs must be a list of what this pipeline's `plan` gives", "jobs")
+        for job in jobs:
+            self.plan.check(job)
             yield job
 
+    @refuses_other_arguments
     def parameters(self, job: Job) -> str:
         """The text that a job's PNG carries."""
+        self.plan.check(job)
         return png.parameters(job, self.manifest)
 
     @property
@@ -190,6 +203,9 @@ class Pipeline:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise RequestError("a pipeline can't be pickled or copied; pass its bundle's path, and open one in each worker")
 
     def _batches(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
         for _, alike in itertools.groupby(jobs, lambda job: job.batch_key):

@@ -1,11 +1,17 @@
 """Remedies that several errors share."""
 
+import errno
 import shlex
 from pathlib import Path
 
 from tsubu_runtime.manifest import Manifest
 
-MORE_MEMORY = "free some, raise this process's limit, or make fewer pictures at once"
+FOR_ERRNO = {
+    errno.ENOSPC: "free some space",
+    errno.EDQUOT: "free some space",
+    errno.EMFILE: "raise the limit that `ulimit -n` shows",
+    errno.EFBIG: "raise the limit that `ulimit -f` shows",
+}
 # A bare `tsubu-export build` would make Small, in engines/small.
 MEND = "copy the bundle again, or repeat the `tsubu-export build` command that made it, with its folder as --out"
 

@@ -24,12 +24,17 @@ _OTHER_NAMES = {  # those of the commands, of OpenAI's API and of Diffusers
     "generator": "seed",
     "scheduler": "sampler",
     "callback_on_step_end": "callback",
+    "device": "backend",
+    "engines": "bundle",
 }
 
 
 def refuses_other_arguments(method: Method) -> Method:
     signature = inspect.signature(method)
     _, *names = signature.parameters
+    usage = "give a prompt, perhaps a negative one, and the rest by name"
+    if "prompt" not in names:
+        usage = f"the arguments are {', '.join(names)}"
 
     def check(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if unknown := [name for name in keywords if name not in names]:
@@ -37,7 +42,7 @@ def refuses_other_arguments(method: Method) -> Method:
         try:
             signature.bind(*arguments, **keywords)
         except TypeError as error:
-            raise RequestError(f"{error}; give a prompt, perhaps a negative one, and the rest by name") from None
+            raise RequestError(f"{error}; {usage}") from None
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         check(arguments, keywords)
@@ -47,6 +52,20 @@ def refuses_other_arguments(method: Method) -> Method:
         return await call(*arguments, **keywords)
 
     return cast(Method, functools.wraps(method)(call_async if inspect.iscoroutinefunction(method) else call))
+
+
+def require_callback(name: str, function: Any, *takes: str) -> None:
+    """None, or a function that can be called with one value for each of `takes`."""
+    if function is None:
+        return
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*takes)
+    except ValueError:  # a built-in that doesn't tell
+        return
+    except TypeError:
+        raise RequestError(
+            f"{name} must be a function that can be called as {name}({', '.join(takes)})", name
+        ) from None
 
 
 def _hint(wrong: str, names: list[str]) -> str:

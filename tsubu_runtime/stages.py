@@ -57,7 +57,8 @@ class Stages:
         """The final state as patches [B, H/32, W/32, 128]."""
         framing, steps, schedule = jobs[0].framing, jobs[0].steps, self.schedule(jobs[0])
         shape = (len(self._mean), 2 * framing.height // PATCH, 2 * framing.width // PATCH)
-        start = to_patches(np.stack([noise.randn(j.seed, shape) if j.latent is None else j.latent for j in jobs]))
+        latents = [noise.randn(int(job.seed), shape) if job.latent is None else job.latent for job in jobs]
+        start = to_patches(np.stack(latents))
         state = start.reshape(len(jobs), -1, start.shape[-1])
         # At time 0 the network has no weight in the velocity, so the first row needs no evaluation.
         velocity = self._mean.repeat(4) - state

@@ -1,14 +1,17 @@
 """`tsubu-serve`."""
 
-import logging
-from pathlib import Path
-from typing import Annotated
+from tsubu_runtime.interrupts import exit_on_interrupt
 
-import typer
+with exit_on_interrupt():
+    import logging
+    from pathlib import Path
+    from typing import Annotated
 
-from tsubu_runtime import console, libraries
-from tsubu_runtime.batching import MAX_QUEUE
-from tsubu_runtime.pipeline import Pipeline
+    import typer
+
+    from tsubu_runtime import console, libraries
+    from tsubu_runtime.batching import MAX_QUEUE
+    from tsubu_runtime.pipeline import Pipeline
 
 app = console.make_app()
 
