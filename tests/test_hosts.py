@@ -1,6 +1,7 @@
 """What production hosts do to a pipeline: forks, and limits on cores and memory."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,7 +12,7 @@ import pytest
 
 from tests.helpers import QUICK
 from tsubu_runtime import BackendError, OutOfMemory, Pipeline, RequestError, cores, libraries
-from tsubu_runtime.backends import backend_class, openvino
+from tsubu_runtime.backends import backend_class, openvino, openvino_step
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.selection import find_target
 
@@ -137,10 +138,11 @@ def test_cores_under_a_quota(tmp_path, monkeypatch, groups, files, wanted):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_running_out_of_memory_is_one_line_and_the_pipeline_survives(tiny_bundle, backend):
+def test_running_out_of_memory_is_one_line_and_the_pipeline_survives(bundle_copy, backend):
     text = """
-    import numpy as np, psutil, resource
+    import numpy as np, psutil, resource, shutil
     pipe = Pipeline(*sys.argv[1:])
+    shutil.rmtree(sys.argv[1])
     wanted, huge = pipe("a fox", **QUICK).images, np.zeros((1, 48, 48, 128), np.float32)
     _, most = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**25, most))
@@ -155,9 +157,37 @@ def test_running_out_of_memory_is_one_line_and_the_pipeline_survives(tiny_bundle
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     print((pipe("a fox", **QUICK).images == wanted).all())
     """
-    library, host, same = script(text, tiny_bundle, backend)
+    library, host, same = script(text, bundle_copy, backend)
     assert "has too little memory to run the decoder; free some" in library and "too little memory" in host
     assert same == "True"
+
+
+def test_openvino_renews_each_stage_that_failed_again_and_again_without_its_files(bundle_copy, monkeypatch):
+    spoilt, real = [], openvino_step.infer
+
+    def infer(calls):
+        assert not any(request is old for request, _ in calls for old in spoilt)
+        if failing in calls[0][1]:
+            spoilt.extend(request for request, _ in calls)
+            raise RuntimeError("std::bad_alloc")
+        return real(calls)
+
+    with Pipeline(bundle_copy, "openvino") as pipe:
+        wanted = pipe("a fox", **QUICK).images
+        shutil.rmtree(bundle_copy)
+        for module in (openvino, openvino_step):
+            monkeypatch.setattr(module, "infer", infer)
+        for stage, given in 2 * [
+            ("encoder", "embeddings"),
+            ("conditioner", "valid"),
+            ("step", "state"),
+            ("decoder", "patches"),
+        ]:
+            failing = given
+            with pytest.raises(OutOfMemory, match=f"run the {stage}; .*or make fewer pictures"):
+                pipe(["a fox", "a sea"], **QUICK)
+        failing = None
+        assert np.array_equal(pipe("a fox", **QUICK).images, wanted)
 
 
 @pytest.mark.parametrize(

@@ -48,14 +48,8 @@ class OpenVino(Backend):
             self._stages = dict(zip(STAGES, pool.map(self._load, STAGES), strict=True))
 
     def run(self, stage: Stage, inputs: Arrays) -> Arrays:
-        if stage not in self._stages:
-            self._stages[stage] = self._load(stage)
         with _reporting(f"run the {stage}"):
-            try:
-                return self._stages[stage](inputs)
-            except RuntimeError:  # a run that fails midway leaves its shapes behind, and would spoil the next
-                del self._stages[stage]
-                raise
+            return self._stages[stage](inputs)
 
     def close(self) -> None:
         self._stages.clear()
@@ -72,11 +66,55 @@ class OpenVino(Backend):
             if stage == "decoder":  # it gets one image at a time, and needs half the memory when it knows that
                 model.reshape([1, -1, -1, model.input().partial_shape[3].get_length()])
             (request,) = compile_lanes(model)
-        return lambda inputs: infer([(request, inputs)])[0]
+        return _Whole(request, partial(_import, self._core, self.threads))
+
+
+class _Whole:
+    """A stage that is compiled once, for every shape.
+
+    A run that fails midway leaves its shapes in the compiled graph. Later runs then fail, give wrong values or corrupt
+    the heap, also on a new request and after `release_memory`. Only a new graph is sound.
+    """
+
+    def __init__(self, request: Any, import_graph: Callable[[np.ndarray], Any]) -> None:
+        self._request, self._import, self._spoilt = request, import_graph, False
+        self._exported: np.ndarray | None = None
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        if self._spoilt:
+            self._renew()
+        try:
+            return infer([(self._request, inputs)])[0]
+        except Exception:
+            self._spoilt = True
+            raise
+
+    def _renew(self) -> None:
+        """From memory, since the bundle may be gone by now. If it fails, the weights are there for the next try."""
+        if self._exported is None:  # an imported graph can't be exported again, so this is kept
+            compiled = self._request.get_compiled_model()
+            compiled.release_memory()
+            exported = np.frombuffer(compiled.export_model().getbuffer(), np.uint8)
+            self._request, self._exported = self._import(exported), exported
+        else:
+            self._request = None
+            self._request = self._import(self._exported)
+        self._spoilt = False
 
 
 def _compile(core: Any, threads: int, model: Any, lanes: int = 1) -> list[Any]:
     """One request for each lane. The lanes divide the cores between them."""
+    compiled = core.compile_model(model, "CPU", _settings(threads, lanes))
+    return [compiled.create_infer_request() for _ in range(lanes)]
+
+
+def _import(core: Any, threads: int, exported: np.ndarray) -> Any:
+    """A request on a new graph. Its weights are those in `exported`, not a copy."""
+    tensor = libraries.openvino().Tensor(exported, shared_memory=True)
+    return core.import_model(tensor, "CPU", _settings(threads, 1)).create_infer_request()
+
+
+def _settings(threads: int, lanes: int) -> dict[str, Any]:
     # The graphs carry their own casts. Left to itself, OpenVINO would narrow sines and norms as well.
     settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     if threads < allowed_cores():  # pinned, all processes with such a limit would crowd on the first cores
@@ -84,8 +122,7 @@ def _compile(core: Any, threads: int, model: Any, lanes: int = 1) -> list[Any]:
     if lanes > 1:  # pinned, the lanes of two compiled steps could land on the same cores
         streams = min(lanes, threads)
         settings |= {"NUM_STREAMS": streams, "ENABLE_CPU_PINNING": False, "SCHEDULING_CORE_TYPE": "PCORE_ONLY"}
-    compiled = core.compile_model(model, "CPU", settings)
-    return [compiled.create_infer_request() for _ in range(lanes)]
+    return settings
 
 
 def _reporting(doing: str) -> AbstractContextManager[None]:

@@ -59,9 +59,13 @@ class Step:
         requests = [self._requests(layout)[lane] for lane, layout in enumerate(layouts)]
         self._kept = self._most
         calls = list(zip(requests, pieces, strict=True))
-        if self._threads == 1:  # each layout has a thread of its own
-            return [infer([call])[0] for call in calls]
-        return infer(calls)
+        try:
+            if self._threads == 1:  # each layout has a thread of its own
+                return [infer([call])[0] for call in calls]
+            return infer(calls)
+        except Exception:  # a run that fails midway leaves its shapes behind, and would spoil the next
+            self._compiled.clear()
+            raise
 
     def _requests(self, layout: _Layout) -> list[Any]:
         if layout not in self._compiled:
