@@ -149,7 +149,12 @@ def last_words(error, capsys):
 def test_any_librarys_lack_of_memory_is_one_line_but_a_defect_is_not_hidden(capsys):
     torchs, wrapped = RuntimeError("DefaultCPUAllocator: can't allocate memory"), ImportError("no such model")
     wrapped.__cause__ = MemoryError()
-    for error in (torchs, wrapped, OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))):
+    for error in (
+        torchs,
+        RuntimeError("could not create a primitive"),
+        wrapped,
+        OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)),
+    ):
         assert last_words(error, capsys).endswith("too little memory; free some, or raise this process's limit")
     with pytest.raises(RuntimeError, match="a defect"):
         last_words(RuntimeError("a defect"), capsys)

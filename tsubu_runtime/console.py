@@ -15,6 +15,8 @@ from tsubu_runtime.failures import lacks_memory, too_little_memory
 from tsubu_runtime.interrupts import INTERRUPTED
 from tsubu_runtime.remedies import FOR_ERRNO
 
+_NO_WORKING_FOLDER = "the working folder has been deleted; `cd` to one that exists"
+
 errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
@@ -49,6 +51,8 @@ def make_app() -> typer.Typer:
 def launch(app: typer.Typer) -> None:
     logging.getLogger("tsubu").addHandler(_Warnings(logging.WARNING))
     try:
+        if _working_folder_is_gone():  # PyTorch's libraries would end the process
+            raise TsubuError(_NO_WORKING_FOLDER)
         status = app(standalone_mode=False)
         if status == INTERRUPTED:  # Typer has caught Ctrl-C
             raise Interrupted
@@ -82,7 +86,7 @@ def _explain_system(error: OSError) -> str:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
         return f"can't write to standard output: {refusal.strerror}; redirect it to another place"
     if isinstance(error, FileNotFoundError) and _working_folder_is_gone():
-        return "the working folder has been deleted; `cd` to one that exists"
+        return _NO_WORKING_FOLDER
     if error.errno is None:  # a library's own words
         return str(error)
     remedy = FOR_ERRNO.get(error.errno, "check that the command's files and folders exist and may be used")

@@ -9,10 +9,11 @@ from tsubu_runtime.errors import BackendError, OutOfMemory, TsubuError
 _MORE_MEMORY = "free some, or raise this process's limit"
 
 # Their exceptions share no narrower base than `Exception`, and tell of memory only in words. A thread needs a stack,
-# and oneDNN leaves a broken promise for a kernel that it had no memory to make.
+# and the last two are how oneDNN tells of a kernel that it had no memory to make.
 _NO_MEMORY = re.compile(
     r"bad_alloc|(failed to|cannot|can't) alloc|out of memory|failed to (map segment|read external data)"
-    r"|can't start new thread|pthread_create|resource temporarily unavailable|future_error: broken promise",
+    r"|can't start new thread|pthread_create|resource temporarily unavailable"
+    r"|future_error: broken promise|could not create a primitive(?! desc)",
     re.IGNORECASE,
 )
 
