@@ -30,7 +30,9 @@ def test_pictures_show_what_was_asked(demo_bundle, width, height):
 
 def test_verify_passes_and_pictures_reach_35_db(demo_bundle):
     report = json.loads(command("tsubu-export", "verify", demo_bundle, "--json").stdout)
-    pictures = [finding for finding in report["findings"] if (finding["stage"], finding["output"]) == ("pipeline", "pixels")]
+    pictures = [
+        finding for finding in report["findings"] if (finding["stage"], finding["output"]) == ("pipeline", "pixels")
+    ]
     assert report["passed"] and {finding["backend"] for finding in pictures} == {"openvino", "cpu"}
     assert min(finding["psnr"] for finding in pictures) >= 35
 

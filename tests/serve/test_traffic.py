@@ -131,7 +131,7 @@ def test_nan_is_named_and_not_retried(api, engine):
 
 
 @pytest.mark.parametrize("kind", [BackendError, RuntimeError])
-def test_an_engine_that_keeps_failing_fails_liveness(api, engine, kind, caplog, capfd):
+def test_an_engine_that_keeps_failing_fails_liveness(capfd, api, engine, kind, caplog):
     engine.fault = failing(kind("/secret/path"))
     for _ in range(3):
         assert probes(api)[0] == 200
