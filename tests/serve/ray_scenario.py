@@ -57,7 +57,9 @@ def deploy(bundle):
 def replicas_that_answer(api, having=""):
     """When each made its metrics; two processes can start in the same clock tick. Each scrape reaches one replica."""
     texts = [api.scrape() for _ in range(6)]
-    return {start for text in texts if having in text for start in re.findall(r"\ntsubu_request_seconds_created.*", text)}
+    return {
+        start for text in texts if having in text for start in re.findall(r"\ntsubu_request_seconds_created.*", text)
+    }
 
 
 def answered(connections):

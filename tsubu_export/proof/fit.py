@@ -19,15 +19,14 @@ from tsubu_export.release.reading import Layout, Reading
 
 @dataclass(frozen=True)
 class Standard:
-    least_move: float
-    """As a share of the loss. A part that moves the prediction less is not judged."""
-    least_ratio: float
+    least_ratios: dict[float, float]
+    """For a part that moves the prediction by at least that share of the loss. One that moves it less isn't judged."""
     suspects: int
     """How many parts get more than a glance."""
 
 
-SMALL_MODELS = Standard(0.15, 0.5, 18)
-LARGE_MODELS = Standard(0.6, 0.25, 3)
+SMALL_MODELS = Standard({0.05: 0.25, 0.2: 0.5}, 24)
+LARGE_MODELS = Standard({0.6: 0.25}, 3)
 """Wider, as no trained model of that size has been measured."""
 
 
@@ -55,7 +54,7 @@ class Fit:
 
     @property
     def is_sound(self) -> bool:
-        return self.ratio >= self.standard.least_ratio
+        return all(self.ratio >= least for move, least in self.standard.least_ratios.items() if self.move > move)
 
     def __str__(self) -> str:
         doing = "Leaving out" if self.disturbance.branches else "Shuffling"
@@ -68,6 +67,7 @@ class Fit:
 def worst_fit(examination: Examination, pictures: Pictures, reading: Reading) -> Fit | None:
     """Of the parts that matter enough to be judged."""
     standard = SMALL_MODELS if examination.is_small else LARGE_MODELS
+    least_move = min(standard.least_ratios)
     sound = examination.errors(reading, pictures, ROWS)
 
     def errors(disturbance: Disturbance, start: int, count: int) -> Tensor:
@@ -87,10 +87,11 @@ def worst_fit(examination: Examination, pictures: Pictures, reading: Reading) ->
         return Fit(disturbance, float((moved / loss).mean()), float((after / loss).mean()) - 1, standard)
 
     glances = [fit(disturbance, [(0, pictures.glance)]) for disturbance in _disturbances(examination)]
-    suspects = sorted((each for each in glances if each.move > standard.least_move / 2), key=lambda each: each.ratio)
+    suspects = sorted((each for each in glances if each.move > least_move / 2), key=lambda each: each.ratio)
     thirds = [(start, len(TIMES)) for start in range(0, len(ROWS), len(TIMES))]  # each with another shuffle
     fits = [fit(each.disturbance, thirds) for each in suspects[: standard.suspects]]
-    return min((each for each in fits if each.move > standard.least_move), key=lambda each: each.ratio, default=None)
+    judged = [each for each in fits if each.move > least_move]
+    return min(judged, key=lambda each: (each.is_sound, each.ratio), default=None)
 
 
 def _disturbances(examination: Examination) -> Iterator[Disturbance]:

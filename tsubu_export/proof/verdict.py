@@ -92,8 +92,8 @@ class _Trial:
         fit = worst_fit(self._examination, self._pictures, reading)
         if fit and not fit.is_sound:
             raise self._dit_fails(
-                f"A part of the DiT doesn't fit the rest. {fit}. It is damaged or stored in an unknown way, or the "
-                "text encoder or the VAE is not this model's."
+                f"The DiT's parts don't fit together. {fit}. That part or another is damaged or stored in an unknown "
+                "way, or the text encoder or the VAE is not this model's."
             )
         pairs = self._pairs_helped(reading)
         if pairs < LEAST_PAIRS:
