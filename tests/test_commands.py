@@ -177,6 +177,7 @@ def test_a_full_standard_output_is_named(unbuffered):
     assert result.returncode == 1 and re.fullmatch("error: can't write to standard output: .*; .*\n", result.stderr)
 
 
+@pytest.mark.alone
 def test_ten_thousand_prompts_run_in_flat_memory(tiny_bundle, tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"fox {number}\n" for number in range(10_000)))
     options = ["--steps=2", "--sampler=euler", "--cfg=1", "--seed=0", "--prompts-file=prompts.txt"]

@@ -108,6 +108,7 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
+@pytest.mark.alone
 def test_memory_is_flat_over_prompts_and_buckets(pipe):
     def run(numbers):
         for number in numbers:

@@ -16,7 +16,7 @@ from tsubu_runtime.bundle import describe_file
 
 ROOT = Path(__file__).parents[2]
 PREFIX = ROOT / ".native"
-SAMPLE = ROOT.parent / "shared" / "conformance" / "release"
+SAMPLE = ROOT / "tests/data/conformance/release"
 ERRORS = {
     1: errors.RequestError,
     2: errors.BundleError,

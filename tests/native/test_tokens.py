@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import random
 import unicodedata
 
@@ -89,8 +88,6 @@ def qwen3_5_with_gpt2_vocabulary():
 
 
 def sample():
-    if not SAMPLE.exists() and os.environ.get("CI") != "true":
-        pytest.skip("the conformance sample is not beside this checkout")
     return serialised(transformers.AutoTokenizer.from_pretrained(SAMPLE / "artifacts/qwen-truncated/tokenizer"))
 
 
