@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from tsubu_runtime.errors import BundleError, NewerFormat
 from tsubu_runtime.files import CheckedFile, Reader
 from tsubu_runtime.manifest import FORMAT, KIND, MANIFEST, MAX_BYTES, File, Manifest, Stage, Table, Target
+from tsubu_runtime.paths import expand_home
 from tsubu_runtime.remedies import MEND
 from tsubu_runtime.text import Tokenizer
 
@@ -100,7 +101,7 @@ def read_manifest(folder: Path) -> Manifest:
 class Bundle:
     def __init__(self, folder: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
         """A build passes the manifest that it has not published yet."""
-        self.folder = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (never raises)
+        self.folder = expand_home(folder).absolute()
         self.manifest = manifest or read_manifest(self.folder)
         self._checked: dict[str, CheckedFile] = {}
 

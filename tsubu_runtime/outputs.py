@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.jobs import Job
+from tsubu_runtime.paths import expand_home
 from tsubu_runtime.remedies import FOR_ERRNO
 
 
@@ -22,7 +23,7 @@ def file_stem(job: Job) -> str:
 class Destination:
     def __init__(self, target: str) -> None:
         """`target` is a .png file or a folder. It is tried now, so that no picture is made only to be lost."""
-        path = Path(os.path.expanduser(target))  # noqa: PTH111 (never raises)
+        path = expand_home(target)
         is_folder = os.path.isdir(path) or target.endswith(("/", os.sep))  # noqa: PTH112 (never raises)
         if not is_folder and path.suffix.lower() in (
             ".jpg",

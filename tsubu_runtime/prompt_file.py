@@ -1,11 +1,11 @@
 """Reads a file of prompts, one a line."""
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tsubu_runtime.errors import RequestError
+from tsubu_runtime.paths import expand_home
 
 MAX_BYTES = 64 * 2**20
 _PROMPT = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\ufeff].*")
@@ -43,7 +43,7 @@ class PromptFile:
 
 def _read(path: Path) -> str:
     try:
-        with open(os.path.expanduser(path), "rb") as stream:  # noqa: PTH111, PTH123 (never raises for a ~name)
+        with expand_home(path).open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise RequestError(f"can't read {path}: {error.strerror}; check --prompts-file") from error

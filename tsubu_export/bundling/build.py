@@ -13,7 +13,6 @@ from tsubu_export.bundling.store import Destination, Part, Report, Store
 from tsubu_export.bundling.targets import GPU_BACKENDS, Choice, choices
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.graphs.builder import Dialect
-from tsubu_export.paths import expand_home
 from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release, ReleaseOptions, open_release
@@ -25,6 +24,7 @@ from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.errors import BackendError
 from tsubu_runtime.jobs import format_sizes, whole_number
 from tsubu_runtime.manifest import STAGES, Engine, Limits, Manifest, Model, Size, Stage, Target
+from tsubu_runtime.paths import expand_home
 
 LARGEST_BATCH = 64
 logger = logging.getLogger("tsubu")

@@ -9,9 +9,9 @@ import typer
 
 from tsubu_export.commands import shared
 from tsubu_export.commands.release_flags import ReleaseFlags, with_release_flags
-from tsubu_export.paths import expand_home
 from tsubu_runtime.bundle import Bundle
 from tsubu_runtime.manifest import MANIFEST
+from tsubu_runtime.paths import expand_home
 
 
 @with_release_flags

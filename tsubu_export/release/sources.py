@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.paths import expand_home
 from tsubu_export.release import hub
 from tsubu_export.release.options import MODELS, ReleaseOptions
+from tsubu_runtime.paths import expand_home
 
 HUB_RELEASE = "nazunaex/tsubuDiT-beta"
 DEMO_RELEASE = Path(__file__).parent.parent / "demo"

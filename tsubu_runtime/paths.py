@@ -4,6 +4,6 @@ import os
 from pathlib import Path
 
 
-def expand_home(path: str | Path) -> Path:
+def expand_home(path: str | os.PathLike[str]) -> Path:
     """An unknown ~name stays as it is, as in a shell. `Path.expanduser` would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
