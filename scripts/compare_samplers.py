@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from scripts.demo.pictures import SCENES
-from tsubu_export import samplers
+from tsubu_export.graphs import schedules
 from tsubu_runtime import Pipeline
 
 STEPS = {
@@ -41,7 +41,7 @@ def main() -> None:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, counts in STEPS.items():
-        evaluations = [len(samplers.schedule(name, steps)) - 1 for steps in counts]
+        evaluations = [len(schedules.schedule(name, steps)) - 1 for steps in counts]
         means = [distances[name, steps].mean() for steps in counts]
         axes.loglog(evaluations, means, marker="o", markersize=4, label=name)
         for steps, cost, mean in zip(counts, evaluations, means, strict=True):

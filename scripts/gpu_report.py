@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tsubu_runtime import Pipeline, libraries
-from tsubu_runtime.backends import backend_class
-from tsubu_runtime.backends.device import on_card
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.selection import find_target
+from tsubu_runtime import Pipeline
+from tsubu_runtime.backends import backend_class, libraries
+from tsubu_runtime.backends.device import on_gpu
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.sampling.selection import find_target
 
 ROOT = Path(__file__).parents[1]
 EXPORT = [sys.executable, "-c", "from tsubu_export.cli import main; main()"]
@@ -82,7 +82,7 @@ def memory(folder: str, name: str) -> dict[str, int]:
         _, free, total = libraries.cuda_driver().cuMemGetInfo()
         return total - free
 
-    with on_card():
+    with on_gpu():
         before = used()
         with Pipeline(folder, name) as pipe:
             for _ in range(3):
@@ -122,7 +122,7 @@ def try_rtx() -> str:
     """Asks TensorRT-RTX itself about this card. tsubu goes by its list of architectures, which lacks the H100."""
     trt = libraries.require("tensorrt_rtx", "rtx")
     logger = trt.Logger(trt.Logger.WARNING)
-    with on_card():
+    with on_gpu():
         builder, runtime = trt.Builder(logger), trt.Runtime(logger)
         network, config = builder.create_network(), builder.create_builder_config()
         x = network.add_input("x", trt.float16, (64, 64))

@@ -26,7 +26,7 @@ import psutil
 from PIL import Image
 
 from tsubu_runtime import Job, Pipeline, png
-from tsubu_runtime.jobs import format_sizes, parse_size
+from tsubu_runtime.request.jobs import format_sizes, parse_size
 
 CLIENTS = 32
 QUEUE = 48  # a little less than the clients ask for at once, so that some are refused

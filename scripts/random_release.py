@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, Qwen2Tokenizer, Qwen3_5TextConfig, Qwen3_5TextModel
 
 from scripts import release_files as files
-from tsubu_export.reference.dit import BASE, SMALL, DiT, DiTSpec
+from tsubu_export.model.dit import BASE, SMALL, DiT, DiTSpec
 
 WORDS = """
 a an the of in on at by with and or under over near from to is are its two three red green blue yellow white black

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, Qwen2Tokenizer, Qwen3_5TextConfig
 
-from tsubu_export.reference.dit import DiTSpec
+from tsubu_export.model.dit import DiTSpec
 
 ENCODER_FOLDER = "artifacts/qwen-truncated"
 VAE_FOLDER = "vae"

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tsubu_runtime.bundle import Bundle, describe_file
-from tsubu_runtime.selection import find_target
+from tsubu_runtime.bundle.folder import Bundle, describe_file
+from tsubu_runtime.sampling.selection import find_target
 
 SCRIPTS = Path(sys.executable).parent
 QUICK = {"num_inference_steps": 2, "seed": 1, "output_type": "np"}

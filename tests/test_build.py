@@ -14,12 +14,12 @@ import pytest
 import tsubu_export
 from scripts.random_release import write_random_release
 from tests.helpers import QUICK, SCRIPTS, edit_manifest, release_arguments, stage_files
-from tsubu_export import origin
+from tsubu_export.bundling import provenance
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.errors import BuildError, ReleaseError
 from tsubu_export.release import open_release
 from tsubu_runtime import BundleError, Pipeline, RequestError
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
 
 
 @pytest.fixture
@@ -170,10 +170,10 @@ def test_a_bundle_holds_no_path_of_its_builder(tiny_release, tiny_bundle, demo_b
     private = [Path(tiny_release.source).parent, Path(tsubu_export.__file__).parent]
     for path in [*tiny_bundle.rglob("*.*"), *demo_bundle.rglob("*.*")]:
         assert not [folder for folder in private if bytes(folder) in path.read_bytes()], path
-    assert origin.reopen(Bundle(tiny_bundle)).release.options.source == tiny_release.source
+    assert provenance.reopen(Bundle(tiny_bundle)).release.options.source == tiny_release.source
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # another machine
-    assert origin.reopen(Bundle(demo_bundle)).release.name == "demo"
+    assert provenance.reopen(Bundle(demo_bundle)).release.name == "demo"
     with pytest.raises(ReleaseError, match="name that folder with --source"):
-        origin.reopen(Bundle(tiny_bundle))
-    assert origin.reopen(Bundle(tiny_bundle), source=tiny_release.source).release.snapshot == 1000
+        provenance.reopen(Bundle(tiny_bundle))
+    assert provenance.reopen(Bundle(tiny_bundle), source=tiny_release.source).release.snapshot == 1000

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from tests.helpers import QUICK, edit_manifest, stage_files
-from tsubu_runtime import BackendError, BundleError, Pipeline, TsubuError, probes
+from tsubu_runtime import BackendError, BundleError, Pipeline, TsubuError
 from tsubu_runtime.backends import backend_class
-from tsubu_runtime.bundle import Bundle, find_bundle
-from tsubu_runtime.manifest import BundlePath, Manifest
-from tsubu_runtime.selection import find_target
+from tsubu_runtime.bundle.folder import Bundle, find_bundle
+from tsubu_runtime.bundle.manifest import BundlePath, Manifest
+from tsubu_runtime.sampling import probes
+from tsubu_runtime.sampling.selection import find_target
 
 
 def picture(folder, backend="cpu"):

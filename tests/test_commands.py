@@ -22,7 +22,9 @@ import typer
 from PIL import Image
 
 from tests.helpers import SCRIPTS, command, release_arguments
-from tsubu_runtime import Pipeline, cli, console
+from tsubu_runtime import Pipeline
+from tsubu_runtime.cli import console
+from tsubu_runtime.cli.run import app as run_app
 
 
 @pytest.fixture
@@ -96,7 +98,7 @@ def test_far_down_a_prompts_file_a_bad_line_is_still_found_first(run, tmp_path):
 def test_version_and_help():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     assert command("tsubu-run", "--version").stdout == f"tsubu {project['version']}\n"
-    assert [option.name for option in typer.main.get_command(cli.app).params if not option.help] == []
+    assert [option.name for option in typer.main.get_command(run_app).params if not option.help] == []
 
 
 def test_a_terminal_gets_counts_whole_paths_and_a_last_line_after_ctrl_c(tiny_bundle, tmp_path):

@@ -51,7 +51,7 @@ def test_the_runtime_gives_the_golden_values(pipe, golden, name):
 def test_the_reference_gives_the_golden_values(reference, pipe, golden, name):
     prompt = CALLS[name]["prompt"]
     assert reference.tokenize(prompt) == golden[f"{name}.ids"].tolist()
-    assert relative(recipe.encode_prompts(reference, [prompt], narrow=False)[0], golden[f"{name}.hidden"]) < 1e-5
+    assert relative(recipe.encode_prompts(reference, [prompt], bf16=False)[0], golden[f"{name}.hidden"]) < 1e-5
     latent = recipe.sample(reference, pipe.plan(**CALLS[name]))
     assert relative(latent, golden[f"{name}.latent"]) < 1e-4
     pixels = reference.decode(latent).clamp(0, 1)[:, ::8, ::8]

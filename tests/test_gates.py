@@ -7,13 +7,13 @@ import onnx
 import pytest
 
 from tests.helpers import edit_manifest, renew_checksum
-from tsubu_export import origin
 from tsubu_export.bundling import build as building
+from tsubu_export.bundling import provenance
 from tsubu_export.errors import VerificationError
 from tsubu_export.verify.run import verify
 from tsubu_runtime import BackendError, Pipeline
 from tsubu_runtime.backends import Backend
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
 
 
 def zero_output(name):
@@ -94,7 +94,7 @@ def test_the_build_catches(tiny_release, bundle_copy, tmp_path, monkeypatch, nam
 def test_verify_uses_the_bundles_own_tables(bundle_copy):
     spoil_under_true_checksums(bundle_copy, THIRD_ROPE)
     bundle = Bundle(bundle_copy)
-    failed = [finding for finding in verify(bundle, origin.reopen(bundle), "cpu").findings if not finding]
+    failed = [finding for finding in verify(bundle, provenance.reopen(bundle), "cpu").findings if not finding]
     assert failed and all(finding.case.startswith("96x160") for finding in failed)
 
 

@@ -16,12 +16,12 @@ from tests.helpers import command, relative, release_arguments
 from tsubu_export.graphs import Dialect, Graph, make_graph
 from tsubu_export.graphs.decoder import decoder_graph
 from tsubu_export.graphs.denoiser import EmptyPrompt, step_graph
-from tsubu_export.graphs.whole import size_features
-from tsubu_export.reference.dit import BASE, DiT
-from tsubu_runtime import libraries
-from tsubu_runtime.framing import Framing
-from tsubu_runtime.manifest import STAGES
-from tsubu_runtime.rows import to_patches
+from tsubu_export.graphs.standalone import size_features
+from tsubu_export.model.dit import BASE, DiT
+from tsubu_runtime.backends import libraries
+from tsubu_runtime.bundle.manifest import STAGES
+from tsubu_runtime.request.framing import Framing
+from tsubu_runtime.sampling.rows import to_patches
 
 
 def load(graph, folder):
@@ -46,7 +46,7 @@ def test_encoder_matches_transformers(encoder, models, batch, length):
 
 
 def test_encoder_keeps_the_cards_rounded_rope_frequencies(models):
-    frequencies = models.wide_encoder.rotary_emb.inv_freq
+    frequencies = models.fp32_encoder.rotary_emb.inv_freq
     exact = 1e7 ** -(torch.arange(len(frequencies)) / len(frequencies))
     assert torch.equal(frequencies, exact.bfloat16().float()) and not torch.equal(frequencies, exact)
 

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from tests.helpers import QUICK
-from tsubu_runtime import BackendError, OutOfMemory, Pipeline, RequestError, cores, libraries
-from tsubu_runtime.backends import backend_class, openvino, openvino_step
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.selection import find_target
+from tsubu_runtime import BackendError, OutOfMemory, Pipeline, RequestError
+from tsubu_runtime.backends import backend_class, libraries, openvino, openvino_step
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.process import cores
+from tsubu_runtime.sampling.selection import find_target
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, affinity and /proc")
 BACKENDS = ["cpu", "openvino"]

@@ -9,7 +9,7 @@ import pytest
 from tests.harms import HARMS
 from tests.helpers import QUICK, stage_files
 from tsubu_runtime import BundleError, Pipeline
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
 
 # Other shapes than the first call's, so that OpenVINO goes back to the step's weights to compile it again.
 LATER = QUICK | {"prompt": ["a sea", "a red fox"], "width": 160, "height": 96}

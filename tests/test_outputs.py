@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 
 from tsubu_runtime import RequestError, png
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.jobs import Planner
-from tsubu_runtime.outputs import Destination
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.cli.outputs import Destination
+from tsubu_runtime.request.jobs import Planner
 
 
 def limited(kind, value, action):

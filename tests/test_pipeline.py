@@ -21,8 +21,8 @@ from tsubu_export.reference import recipe
 from tsubu_runtime import BackendError, Cancelled, NumericalError, Pipeline, RequestError
 from tsubu_runtime.backends import backend_class
 from tsubu_runtime.batching import Batcher
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.selection import find_target
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.sampling.selection import find_target
 
 LONG = "a red fox in the snow " * 30
 SIZES = [(128, 128), (160, 96), (96, 160)]

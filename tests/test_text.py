@@ -5,10 +5,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.tokenizer import tidy
+from tsubu_runtime.cli.prompt_file import PromptFile
 from tsubu_runtime.errors import RequestError
-from tsubu_runtime.prompt_file import PromptFile
-from tsubu_runtime.text import tidy
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_prompts_are_counted_and_numbered_by_their_lines(tmp_path_factory, lines
 
 
 def test_many_prompts_take_little_more_memory_than_their_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("tsubu_runtime.prompt_file.MAX_BYTES", 2**18)
+    monkeypatch.setattr("tsubu_runtime.cli.prompt_file.MAX_BYTES", 2**18)
     (tmp_path / "prompts.txt").write_bytes(b"a\n" * 2**17)
     tracemalloc.start()
     try:

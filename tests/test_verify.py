@@ -12,16 +12,18 @@ from PIL import Image
 
 from scripts.random_release import write_random_release
 from tests.helpers import command, poison
-from tsubu_export import graphs, origin
+from tsubu_export import graphs
+from tsubu_export.bundling import provenance
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.errors import ReleaseError, VerificationError
-from tsubu_export.reference import layers, recipe
+from tsubu_export.model import layers
+from tsubu_export.reference import recipe
 from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.compare import compare
 from tsubu_runtime.backends import backend_class
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.manifest import STAGES
-from tsubu_runtime.probes import distance
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import STAGES
+from tsubu_runtime.sampling.probes import distance
 
 
 def swap(first, second):
@@ -113,7 +115,7 @@ def test_an_fp16_overflow_is_caught_where_bf16_is_right(models, tmp_path, gain):
 def test_auto_precision_falls_back_when_the_check_fails(tiny_release, tmp_path, monkeypatch, caplog):
     if best_precision() != "bf16":
         pytest.skip("this processor has no BF16")
-    monkeypatch.setattr("tsubu_export.verify.cases.NARROW_FACTOR", 0.01)
+    monkeypatch.setattr("tsubu_export.verify.cases.BF16_FACTOR", 0.01)
     assert build(BuildOptions(tiny_release, tmp_path, "openvino", max_batch=1)).targets[0].precision == "fp32"
     assert "not using openvino bf16" in caplog.text
 
@@ -140,13 +142,13 @@ def test_the_command_fails_on_a_wrong_stage(bundle_copy):
 
 def test_a_changed_release_is_not_taken_for_the_reference(tiny_bundle, tmp_path):
     with pytest.raises(ReleaseError, match="changed after"):
-        origin.reopen(Bundle(tiny_bundle), source=str(write_random_release(tmp_path, "tiny", seed=3)))
+        provenance.reopen(Bundle(tiny_bundle), source=str(write_random_release(tmp_path, "tiny", seed=3)))
 
 
 def test_bf16_without_bf16_kernels_gives_the_same_tolerance(models, monkeypatch):
     latent = torch.randn(1, 32, 8, 8, generator=torch.Generator().manual_seed(0))
-    wide, native = models.decode(latent).numpy(), models.decode(latent, narrow=True).numpy()
+    fp32, native = models.decode(latent).numpy(), models.decode(latent, bf16=True).numpy()
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    with recipe.narrow_on_any_processor():
-        emulated = models.decode(latent, narrow=True).numpy()
-    assert distance(emulated, wide) == pytest.approx(distance(native, wide), rel=0.2)
+    with recipe.bf16_on_any_processor():
+        emulated = models.decode(latent, bf16=True).numpy()
+    assert distance(emulated, fp32) == pytest.approx(distance(native, fp32), rel=0.2)

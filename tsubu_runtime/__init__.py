@@ -14,10 +14,10 @@ from tsubu_runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from tsubu_runtime.jobs import Job
     from tsubu_runtime.pipeline import Output, Pipeline
+    from tsubu_runtime.request.jobs import Job
 else:  # on first use, so that a command can take charge of Ctrl-C before the slow imports
-    _MODULES = {"Job": "jobs", "Output": "pipeline", "Pipeline": "pipeline"}
+    _MODULES = {"Job": "request.jobs", "Output": "pipeline", "Pipeline": "pipeline"}
 
     def __getattr__(name: str) -> type:
         if name not in _MODULES:

@@ -13,10 +13,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from tsubu_runtime.errors import Cancelled, NumericalError, RequestError, TsubuError
-from tsubu_runtime.failures import reporting
-from tsubu_runtime.jobs import Job, whole_number
 from tsubu_runtime.pipeline import Output, OutputType, Pipeline, require_output_type
-from tsubu_runtime.signatures import refuses_other_arguments, require_callback
+from tsubu_runtime.process.failures import reporting
+from tsubu_runtime.request.jobs import Job, whole_number
+from tsubu_runtime.request.signatures import refuses_other_arguments, require_callback
 
 MAX_QUEUE = 64
 _FAILURES_WHEN_BROKEN = 3
@@ -58,9 +58,9 @@ class _Picture:
 
 
 class Batcher:
-    """Runs the oldest waiting picture, together with those that can share its engine calls.
+    """Runs the oldest waiting picture, together with those that can share its batch.
 
-    Nothing waits for company: a batch is what gathered while the one before ran. The engine has a thread of its own,
+    Nothing waits for company: a batch is what gathered while the one before ran. The pipeline gets a thread of its own,
     which goes from batch to batch without the event loop. Cancelling a task cancels its pictures.
     """
 
@@ -73,7 +73,7 @@ class Batcher:
         max_batch: int | None = None,
         on_batch: Callable[[Output], None] | None = None,
     ) -> None:
-        """`max_queue` counts pictures, waiting or running. `on_batch` runs on the engine's thread: keep it short."""
+        """`max_queue` counts pictures, waiting or running. `on_batch` runs on the pipeline's thread: keep it short."""
         if not isinstance(pipe, Pipeline):
             raise RequestError(f"pipe must be a Pipeline, not {type(pipe).__name__}; open one first", "pipe")
         require_callback("on_batch", on_batch, "output")
@@ -82,7 +82,7 @@ class Batcher:
         self.max_queue = whole_number("max_queue", max_queue, 1, limits.max_images)
         self.max_batch = whole_number("max_batch", max_batch, 1, limits.max_batch)
         self._pipe, self._on_batch = pipe, on_batch
-        self._engine = ThreadPoolExecutor(1, "tsubu-engine")
+        self._worker = ThreadPoolExecutor(1, "tsubu-batcher")
         self._lock = threading.Lock()
         self._pictures: list[_Picture] = []  # oldest first; each stays until it is made or its request ends
         self._working = self._closed = False
@@ -95,7 +95,7 @@ class Batcher:
 
     @property
     def broken(self) -> bool:
-        """Whether the engine fails run after run, as it does once a GPU is lost. Only a new process mends that."""
+        """Whether the back end fails run after run, as it does once a GPU is lost. Only a new process mends that."""
         return self._failures >= _FAILURES_WHEN_BROKEN
 
     @refuses_other_arguments
@@ -158,7 +158,7 @@ class Batcher:
             return
         with self._lock:
             self._closed = True
-        await asyncio.to_thread(self._engine.shutdown)
+        await asyncio.to_thread(self._worker.shutdown)
 
     async def __aenter__(self) -> Self:
         return self
@@ -183,7 +183,7 @@ class Batcher:
                 raise QueueFull(message, self._batch_seconds)
             if not self._working:
                 with reporting("the batcher", "start its thread"):
-                    self._engine.submit(self._work)
+                    self._worker.submit(self._work)
                 self._working = True
             self._pictures += pictures
 

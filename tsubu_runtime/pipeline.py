@@ -12,17 +12,18 @@ from typing import Any, Literal, NoReturn, Self, get_args
 
 import numpy as np
 
-from tsubu_runtime import forks, png
+from tsubu_runtime import png
 from tsubu_runtime.backends import Backend
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import MAX_TOKENS, Stage
 from tsubu_runtime.errors import BackendError, Cancelled, RequestError
-from tsubu_runtime.failures import reporting_memory, suggesting_fewer
-from tsubu_runtime.jobs import Job, Planner, shown, whole_number
-from tsubu_runtime.manifest import MAX_TOKENS, Stage
-from tsubu_runtime.rows import Rows, from_patches
-from tsubu_runtime.selection import choose_backend
-from tsubu_runtime.signatures import refuses_other_arguments, require_callback
-from tsubu_runtime.stages import Encoded, Stages
+from tsubu_runtime.process import forks
+from tsubu_runtime.process.failures import reporting_memory, suggesting_fewer
+from tsubu_runtime.request.jobs import Job, Planner, shown, whole_number
+from tsubu_runtime.request.signatures import refuses_other_arguments, require_callback
+from tsubu_runtime.sampling.rows import Rows, from_patches
+from tsubu_runtime.sampling.selection import choose_backend
+from tsubu_runtime.sampling.stages import Encoded, Stages
 
 OutputType = Literal["pil", "np", "latent"]
 Callback = Callable[[int, int], object]

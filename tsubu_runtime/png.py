@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from tsubu_runtime.jobs import Job
-from tsubu_runtime.manifest import Manifest
-from tsubu_runtime.text import tidy
+from tsubu_runtime.bundle.manifest import Manifest
+from tsubu_runtime.bundle.tokenizer import tidy
+from tsubu_runtime.request.jobs import Job
 
 _NEGATIVE = "Negative prompt:"
 

@@ -1,4 +1,4 @@
-// What the library needs of `manifest.json`. tsubu_runtime/manifest.py defines the schema.
+// What the library needs of `manifest.json`. tsubu_runtime/bundle/manifest.py defines the schema.
 #pragma once
 
 #include <tsubu/tsubu.h>

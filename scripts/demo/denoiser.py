@@ -11,9 +11,9 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from scripts.demo.captions import EMPTY, TEXT_WIDTH
 from scripts.demo.optimise import optimise
 from scripts.release_files import Size
-from tsubu_export.reference.dit import DiT, DiTSpec
+from tsubu_export.model.dit import DiT, DiTSpec
 from tsubu_export.reference.sampler import velocity
-from tsubu_runtime.framing import Framing
+from tsubu_runtime.request.framing import Framing
 
 SPEC = DiTSpec(width=192, heads=6, depth=1, middle_depth=2, ffn=288, adapter_ffn=96, text_width=TEXT_WIDTH)
 CAPTIONS_PER_BATCH = 24

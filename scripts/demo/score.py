@@ -14,8 +14,8 @@ from tsubu_export.reference import recipe
 from tsubu_export.reference.models import Models
 from tsubu_export.release import ReleaseOptions, open_release
 from tsubu_runtime import Job
-from tsubu_runtime.framing import Framing
-from tsubu_runtime.text import Prompt
+from tsubu_runtime.bundle.tokenizer import Prompt
+from tsubu_runtime.request.framing import Framing
 
 
 @torch.no_grad()

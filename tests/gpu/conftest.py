@@ -8,9 +8,9 @@ import pytest
 
 from tests.gpu import fake_gpu
 from tsubu_export.bundling.build import BuildOptions, build
-from tsubu_runtime import BackendError, Pipeline, libraries
-from tsubu_runtime.backends import backend_class, cuda, device
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime import BackendError, Pipeline
+from tsubu_runtime.backends import backend_class, cuda, device, libraries
+from tsubu_runtime.bundle.folder import Bundle
 
 
 @dataclass(frozen=True)

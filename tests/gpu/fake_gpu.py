@@ -16,8 +16,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver
 
-from tsubu_export.engines import axis_ranges
-from tsubu_runtime import libraries
+from tsubu_export.bundling.engines import axis_ranges
+from tsubu_runtime.backends import libraries
 
 OK = driver.CUresult.CUDA_SUCCESS
 ort = libraries.onnxruntime()

@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.gpu.conftest import faking
-from tsubu_export import doctor
-from tsubu_export.cli import app
-from tsubu_runtime import libraries
+from tsubu_export.cli import diagnosis
+from tsubu_export.cli.app import app
+from tsubu_runtime.backends import libraries
 
 
 def test_doctor_runs_without_torch():
@@ -33,7 +33,7 @@ def test_doctor_runs_without_torch():
 )
 def test_package_clashes(names, cause):
     with faking("cuda"):
-        problems = list(doctor.clashes(dict.fromkeys(names.split(), "1.0")))
+        problems = list(diagnosis.clashes(dict.fromkeys(names.split(), "1.0")))
     assert [cause in p.cause and "pip uninstall" in p.remedy for p in problems] == [True] * bool(cause)
 
 
@@ -52,5 +52,5 @@ def test_a_card_that_no_back_end_can_use_is_a_problem(rtx, monkeypatch):
 def test_an_old_driver_is_named(rtx):
     with faking("cuda") as fake:
         fake.driver.version = 12080
-        reasons = doctor.diagnose().unavailable
+        reasons = diagnosis.diagnose().unavailable
     assert all("stops at 12.8; update the NVIDIA driver" in reasons[name] for name in ("tensorrt", "cuda"))

@@ -7,11 +7,12 @@ import onnx
 import pytest
 
 from tests.gpu.conftest import faking
-from tsubu_export import engines
+from tsubu_export.bundling import engines
 from tsubu_export.bundling.build import build
-from tsubu_runtime import BackendError, libraries
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.manifest import STAGES
+from tsubu_runtime import BackendError
+from tsubu_runtime.backends import libraries
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import STAGES
 
 
 @pytest.fixture(autouse=True)

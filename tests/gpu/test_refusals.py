@@ -9,7 +9,9 @@ import pytest
 from tests.gpu import fake_gpu
 from tsubu_export.bundling.targets import choices
 from tsubu_export.errors import BuildError
-from tsubu_runtime import BackendError, Pipeline, forks, libraries
+from tsubu_runtime import BackendError, Pipeline
+from tsubu_runtime.backends import libraries
+from tsubu_runtime.process import forks
 
 
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])

@@ -8,10 +8,12 @@ import torch
 
 from tsubu_export.verify.cases import FP32_LIMIT
 from tsubu_export.verify.run import verify
-from tsubu_runtime import Cancelled, Pipeline, libraries, noise
-from tsubu_runtime.backends.device import on_card
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.probes import distance
+from tsubu_runtime import Cancelled, Pipeline
+from tsubu_runtime.backends import libraries
+from tsubu_runtime.backends.device import on_gpu
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.sampling import noise
+from tsubu_runtime.sampling.probes import distance
 
 A = {"prompt": "a red fox", "seed": 1, "num_inference_steps": 3, "width": 160, "height": 96}
 CHANGES = [
@@ -33,7 +35,7 @@ def draw(pipe, change=None, output_type="np"):
 
 
 def used_memory():
-    with on_card():
+    with on_gpu():
         _, free, total = libraries.cuda_driver().cuMemGetInfo()
     return total - free
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tsubu_runtime import errors
-from tsubu_runtime.bundle import describe_file
+from tsubu_runtime.bundle.folder import describe_file
 
 ROOT = Path(__file__).parents[2]
 PREFIX = ROOT / ".native"

@@ -12,7 +12,7 @@ import pytest
 from tests.harms import HARMS
 from tests.native.support import Driver, program
 from tsubu_runtime import BundleError, OutOfMemory
-from tsubu_runtime.cores import usable_cores
+from tsubu_runtime.process.cores import usable_cores
 
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 2}
 

@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from tests.native.support import assert_within_one_level, pixels
-from tsubu_runtime import Pipeline, noise
+from tsubu_runtime import Pipeline
 from tsubu_runtime.errors import Cancelled
+from tsubu_runtime.sampling import noise
 
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 3}
 CASES = {

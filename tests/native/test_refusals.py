@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from tests.native.support import Copy
 from tsubu_runtime import Pipeline
-from tsubu_runtime.bundle import sealed
+from tsubu_runtime.bundle.folder import sealed
+from tsubu_runtime.bundle.manifest import Manifest
 from tsubu_runtime.errors import BackendError, BundleError, NewerFormat, NumericalError, RequestError, TsubuError
-from tsubu_runtime.manifest import Manifest
 
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 2}
 BAD_ARGUMENTS = [

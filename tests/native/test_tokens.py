@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, pre_tokenizers
 
 from tests.native.support import SAMPLE, Driver
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.errors import BundleError
 
 SCRIPTS = [

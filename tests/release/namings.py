@@ -6,7 +6,7 @@ import re
 import torch
 from hypothesis import strategies as st
 
-from tsubu_export.reference.dit import DiT
+from tsubu_export.model.dit import DiT
 
 SELF = ["self_attention", "attn", "attn1", "self_attn", "sa", "attention", "selfAttn"]
 CROSS = ["cross_attention", "attn2", "cross_attn", "ca", "cross", "xattn", "crossAttn", "text_attn"]

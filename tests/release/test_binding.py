@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.release.namings import rename, schemes, shapes_of, stored_shapes
 from tsubu_export.errors import ReleaseError
-from tsubu_export.reference.dit import BASE, SMALL, DiTSpec
+from tsubu_export.model.dit import BASE, SMALL, DiTSpec
 from tsubu_export.release.binding import bind
 
 SPECS = [

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.reference.dit import SMALL
+from tsubu_export.model.dit import SMALL
 from tsubu_export.release.buckets import read_buckets, squarest
 from tsubu_export.release.integrity import check_hashes
 from tsubu_export.release.metadata import check_model_spec, read_channels

@@ -11,7 +11,7 @@ from scripts.demo.score import generate
 from scripts.random_release import random_weights
 from tests.helpers import command
 from tests.release import storings
-from tsubu_export import origin
+from tsubu_export.bundling import provenance
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.errors import ReleaseError
 from tsubu_export.proof import examination
@@ -19,8 +19,8 @@ from tsubu_export.proof.verdict import prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import ReleaseOptions, open_release
 from tsubu_runtime import Pipeline
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.framing import Framing
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.request.framing import Framing
 
 VAE_WEIGHTS = "vae/diffusion_pytorch_model.safetensors"
 
@@ -168,7 +168,7 @@ def test_the_build_reports_keeps_and_reuses_what_it_found(demo, demo_bundle, tmp
 
     assert build(options, phases.append) == manifest and phases == ["Reading the release"]
     truth = open_release(ReleaseOptions("demo")).load_dit().state_dict()
-    torch.testing.assert_close(origin.reopen(Bundle(options.out)).dit.state_dict(), truth, rtol=0, atol=0)
+    torch.testing.assert_close(provenance.reopen(Bundle(options.out)).dit.state_dict(), truth, rtol=0, atol=0)
 
 
 def test_random_weights_build_only_when_they_are_said_to_be(copy, tiny_bundle):

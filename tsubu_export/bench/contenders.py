@@ -18,8 +18,8 @@ import psutil
 from PIL import Image
 
 from tsubu_runtime import BackendError, Pipeline
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.jobs import Planner
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.request.jobs import Planner
 
 Call = dict[str, Any]
 
@@ -66,11 +66,11 @@ def _load(name: str, setup: Setup) -> Callable[[Call], tuple[np.ndarray, dict[st
             return output.images, output.timings
 
         return generate
-    from tsubu_export import origin
     from tsubu_export.bench import peers
+    from tsubu_export.bundling import provenance
 
     kind = {"card": peers.Card, "expert": peers.Expert, "exact": peers.Exact}[name]
-    peer, plan = kind(origin.reopen(bundle, **setup.moved), setup.device), Planner(bundle)
+    peer, plan = kind(provenance.reopen(bundle, **setup.moved), setup.device), Planner(bundle)
     return lambda call: peer(plan(**call))
 
 

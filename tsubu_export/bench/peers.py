@@ -11,10 +11,11 @@ import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor
 
-from tsubu_export.reference import layers, recipe, sampler
+from tsubu_export.model import layers
+from tsubu_export.reference import recipe, sampler
 from tsubu_export.reference.models import Models
-from tsubu_runtime.jobs import Job
-from tsubu_runtime.rows import TOKEN_MULTIPLE
+from tsubu_runtime.request.jobs import Job
+from tsubu_runtime.sampling.rows import TOKEN_MULTIPLE
 
 Texts = list[tuple[Tensor, Tensor]]
 
@@ -22,7 +23,7 @@ Texts = list[tuple[Tensor, Tensor]]
 class Card:
     """A BF16 encoder, two FP32 DiT calls under BF16 autocast for each evaluation, and an FP32 VAE."""
 
-    narrow = True
+    bf16 = True
 
     def __init__(self, models: Models, device: str) -> None:
         self.models, self.device = models, torch.device(device)
@@ -41,10 +42,10 @@ class Card:
         return pixels, seconds
 
     def encode(self, jobs: Sequence[Job]) -> Texts:
-        return recipe.encode_jobs(self.models, jobs, self.narrow)
+        return recipe.encode_jobs(self.models, jobs, self.bf16)
 
     def denoise(self, jobs: Sequence[Job], texts: Texts) -> Tensor:
-        return recipe.denoise(self.models, jobs, texts, self.narrow)
+        return recipe.denoise(self.models, jobs, texts, self.bf16)
 
     def decode(self, latent: Tensor) -> Tensor:
         return self.models.decode(latent)
@@ -61,7 +62,7 @@ class Card:
 class Exact(Card):
     """Everything in FP32: what the others' distances are measured from."""
 
-    narrow = False
+    bf16 = False
 
     def __init__(self, models: Models, device: str) -> None:
         super().__init__(models, device)
@@ -93,7 +94,7 @@ class Expert(Card):
         torch.backends.cudnn.benchmark = True
         torch._dynamo.config.recompile_limit = 64
         dit = models.dit.bfloat16()
-        models.narrow_vae.to(memory_format=torch.channels_last)
+        models.bf16_vae.to(memory_format=torch.channels_last)
 
         def guided(state: Tensor, time: Tensor, context: Tensor, text: Tensor, valid: Tensor, scale: float) -> Tensor:
             both = dit.denoise(
@@ -107,7 +108,7 @@ class Expert(Card):
 
     def encode(self, jobs: Sequence[Job]) -> Texts:
         prompts = [job.prompt.text for job in jobs] + [job.negative_prompt.text for job in jobs]
-        hidden, valid = recipe.encode_prompts(self.models, prompts, narrow=True)
+        hidden, valid = recipe.encode_prompts(self.models, prompts, bf16=True)
         extra = -valid.shape[1] % TOKEN_MULTIPLE  # so that a new prompt doesn't recompile
         return [(F.pad(hidden, (0, 0, 0, extra)), F.pad(valid, (0, extra)))]
 

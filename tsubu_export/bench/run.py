@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from tsubu_export import origin
 from tsubu_export.bench.contenders import Command, Resident, Sample, Setup
 from tsubu_export.bench.workload import Workload, matrix_rate
+from tsubu_export.bundling import provenance
 from tsubu_export.errors import BuildError
 from tsubu_export.verify.pictures import psnr, rms
 from tsubu_runtime import Pipeline
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def bench(
     setup: Setup, workloads: Sequence[Workload], peers: Sequence[str], rounds: int, report: Callable[[str], None]
 ) -> dict[str, Any]:
     bundle = Bundle(setup.bundle)
-    models = origin.reopen(bundle, **setup.moved)
+    models = provenance.reopen(bundle, **setup.moved)
     with Pipeline(bundle, setup.backend) as pipe:  # also gets any first-load check out of the way
         for workload in workloads:
             pipe.plan(**workload.call(0))

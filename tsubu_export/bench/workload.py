@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tsubu_export.reference.dit import DiTSpec
+from tsubu_export.model.dit import DiTSpec
 from tsubu_export.reference.models import Models
 from tsubu_export.reference.recipe import latent_shape
-from tsubu_runtime.manifest import MAX_TOKENS, PATCH, Size
+from tsubu_runtime.bundle.manifest import MAX_TOKENS, PATCH, Size
 
 _WORDS = (
     "red",

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tsubu_export import engines, graphs, origin
-from tsubu_export.bundling import tables
-from tsubu_export.bundling.store import Destination, Part, Report, Store
+from tsubu_export import graphs
+from tsubu_export.bundling import engines, provenance, tables
+from tsubu_export.bundling.store import Part, Report, Staging, Store
 from tsubu_export.bundling.targets import GPU_BACKENDS, Choice, choices
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.graphs.builder import Dialect
@@ -20,11 +20,11 @@ from tsubu_export.release.buckets import CARDS_COUNT
 from tsubu_export.verify.calls import reference_calls
 from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.run import verify_quickly
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import STAGES, Limits, Manifest, Model, Size, Stage, Target, Toolchain
 from tsubu_runtime.errors import BackendError
-from tsubu_runtime.jobs import format_sizes, whole_number
-from tsubu_runtime.manifest import STAGES, Engine, Limits, Manifest, Model, Size, Stage, Target
-from tsubu_runtime.paths import expand_home
+from tsubu_runtime.process.paths import expand_home
+from tsubu_runtime.request.jobs import format_sizes, whole_number
 
 LARGEST_BATCH = 64
 logger = logging.getLogger("tsubu")
@@ -64,7 +64,7 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
         _keep_another_model(store, options)  # a build may have finished there meanwhile
         proof_part = store.part("proof", _proof_inputs(release), None, lambda to: _write_proof(to, release, report))
         (reading_file,) = proof_part.files
-        proof = Proof(origin.load_reading(out / reading_file), proof_part.content)
+        proof = Proof(provenance.load_reading(out / reading_file), proof_part.content)
         proof.report()
         builder = _Builder(
             store, Models(release.read_as(proof.reading)), proof_part, sizes, limits, report, options.threads
@@ -94,9 +94,9 @@ def _proof_inputs(release: Release) -> list[Any]:
     return [release.digests, release.binding.open_roles, release.buckets, release.options.allow_untrained]
 
 
-def _write_proof(destination: Destination, release: Release, report: Report) -> dict[str, Any]:
+def _write_proof(destination: Staging, release: Release, report: Report) -> dict[str, Any]:
     proof = prove(release, report)
-    origin.save_reading(destination.folder / "reading.json", proof.reading)
+    provenance.save_reading(destination.folder / "reading.json", proof.reading)
     return proof.evidence
 
 
@@ -163,7 +163,7 @@ class _Builder:
                         f"{failures[0]}. Nothing was published; try another --precision or --backend"
                     )
         old = self.store.published()
-        origin.remember(self.models.release)
+        provenance.remember(self.models.release)
         self.store.publish(manifest)
         if old and (dropped := _dropped(old, manifest)):
             logger.warning("%s no longer has %s", self.store.folder, ", ".join(dropped))
@@ -198,7 +198,7 @@ class _Builder:
             snapshot=release.snapshot,
             hash=release.model_hash,
             digests=digests,
-            source=origin.describe(release),
+            source=provenance.describe(release),
             proof=self.proof.content,
             reading=next(iter(self.proof.files)),
         )
@@ -228,17 +228,17 @@ class _Builder:
         return {stage: self._graph(stage, dialect) for stage in STAGES}
 
     def _graph(self, stage: Stage, dialect: Dialect) -> tuple[str, ...]:
-        def write(to: Destination) -> None:
+        def write(to: Staging) -> None:
             graphs.make_graph(stage, self.models, dialect).save(to.folder / f"{stage}.onnx")
 
         depends_on = [self.models.release.digests[name] for name in _DEPENDS_ON[stage]]
         doing = f"Exporting the {stage} ({dialect.precision})"
         return tuple(sorted(self.store.part(f"{stage}-{dialect.name}", depends_on, doing, write).files))
 
-    def _engine(self, stage: Stage, source: tuple[str, ...], engine: Engine) -> tuple[str, ...]:
+    def _engine(self, stage: Stage, source: tuple[str, ...], engine: Toolchain) -> tuple[str, ...]:
         axes = engines.axis_ranges(stage, self.sizes, self.limits)
 
-        def write(to: Destination) -> None:
+        def write(to: Staging) -> None:
             engines.build_engine(self.store.folder / source[0], to.folder / f"{stage}.plan", axes, engine)
 
         doing = f"Building the {stage} engine for {engine.gpu_arch}"

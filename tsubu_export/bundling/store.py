@@ -23,9 +23,9 @@ from pydantic_core import to_jsonable_python
 import tsubu_export
 import tsubu_runtime
 from tsubu_export.errors import BuildError
-from tsubu_runtime.bundle import describe_file, read_manifest, sealed
+from tsubu_runtime.bundle.folder import describe_file, read_manifest, sealed
+from tsubu_runtime.bundle.manifest import KIND, MANIFEST, BundlePath, File, Manifest, Record
 from tsubu_runtime.errors import BundleError, NewerFormat
-from tsubu_runtime.manifest import KIND, MANIFEST, BundlePath, File, Manifest, Record
 
 _RECEIPT = "part.json"
 Report = Callable[[str], None]
@@ -38,7 +38,7 @@ class Part(Record):
     """What its writer wants the manifest to say."""
 
 
-class Destination(Record):
+class Staging(Record):
     """Where a part's writer puts files now, and what the manifest will call them."""
 
     folder: Path
@@ -111,7 +111,7 @@ class Store:
         found = re.search(rb'"model":\s*{\s*"name":\s*"(\w+)"', path.read_bytes()) if path.exists() else None
         return found[1].decode() if found else None
 
-    def part(self, name: str, depends_on: Any, doing: str | None, write: Callable[[Destination], Any]) -> Part:
+    def part(self, name: str, depends_on: Any, doing: str | None, write: Callable[[Staging], Any]) -> Part:
         recipe = json.dumps([_code_digest(), to_jsonable_python(depends_on)], sort_keys=True)
         prefix = f"parts/{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
         part = self._intact(prefix)
@@ -156,9 +156,9 @@ class Store:
         self._staging.mkdir()
         return self._staging
 
-    def _write(self, prefix: str, write: Callable[[Destination], Any]) -> Part:
+    def _write(self, prefix: str, write: Callable[[Staging], Any]) -> Part:
         staging, final = self._fresh_staging(), self.folder / prefix
-        content = to_jsonable_python(write(Destination(folder=staging, prefix=prefix)))
+        content = to_jsonable_python(write(Staging(folder=staging, prefix=prefix)))
         paths = sorted(staging.iterdir())
         part = Part(kind="tsubu-part", files={f"{prefix}/{p.name}": describe_file(p) for p in paths}, content=content)
         (staging / _RECEIPT).write_text(part.model_dump_json(), encoding="utf-8")

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer as RawTokenizer
 
-from tsubu_export import samplers
-from tsubu_export.bundling.store import Destination
+from tsubu_export.bundling.store import Staging
 from tsubu_export.errors import ReleaseError
+from tsubu_export.graphs import schedules
 from tsubu_export.graphs.denoiser import rope_inputs
 from tsubu_export.reference.models import Models
 from tsubu_export.verify.calls import Outcome
 from tsubu_export.verify.cases import Case
-from tsubu_runtime.manifest import Bucket, Call, Limits, Probe, Sampler, Size, Table
-from tsubu_runtime.text import Tokenizer
+from tsubu_runtime.bundle.manifest import Bucket, Call, Limits, Probe, Sampler, Size, Table
+from tsubu_runtime.bundle.tokenizer import Tokenizer
 
 _AWKWARD_TEXT = (
     "It's 2 CAFE\u0301S, \u5bcc\u58eb\u5c71 \u0939\u093f\u092e\u093e\u0932\u092f \U0001f98a<think> <|endoftext|>"
@@ -25,7 +25,7 @@ _AWKWARD_TEXT = (
 class TableFile:
     """Appends arrays to one file, each on a 64-byte boundary."""
 
-    def __init__(self, destination: Destination, name: str) -> None:
+    def __init__(self, destination: Staging, name: str) -> None:
         self._path, self._name = destination.folder / name, f"{destination.prefix}/{name}"
 
     def add(self, values: np.ndarray | torch.Tensor) -> Table:
@@ -37,7 +37,7 @@ class TableFile:
         return Table.model_validate({"file": self._name, "offset": offset, "dtype": dtype, "shape": tensor.shape})
 
 
-def write_text(destination: Destination, models: Models) -> dict[str, Any]:
+def write_text(destination: Staging, models: Models) -> dict[str, Any]:
     tokenizer, embeddings = models.tokenizer, models.encoder.embed_tokens.weight
     # Transformers' tokenizer class can override the release's tokenizer.json, so the bundle gets what it arrives at.
     raw = RawTokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -58,7 +58,7 @@ def write_text(destination: Destination, models: Models) -> dict[str, Any]:
     }
 
 
-def write_constants(destination: Destination, models: Models, sizes: Sequence[Size], limits: Limits) -> dict[str, Any]:
+def write_constants(destination: Staging, models: Models, sizes: Sequence[Size], limits: Limits) -> dict[str, Any]:
     tables = TableFile(destination, "constants.bin")
 
     def bucket(width: int, height: int) -> Bucket:
@@ -66,18 +66,18 @@ def write_constants(destination: Destination, models: Models, sizes: Sequence[Si
         return Bucket(width=width, height=height, cos=tables.add(rope["cos"]), sin=tables.add(rope["sin"]))
 
     def sampler(name: str, label: str) -> Sampler:
-        schedules = [samplers.schedule(name, steps) for steps in range(limits.min_steps, limits.max_steps + 1)]
+        schedules = [schedules.schedule(name, steps) for steps in range(limits.min_steps, limits.max_steps + 1)]
         starts = np.cumsum([0] * (limits.min_steps + 1) + [len(rows) for rows in schedules], dtype=np.int32)
         return Sampler(label=label, rows=tables.add(np.concatenate(schedules)), starts=tables.add(starts))
 
     return {
         "boundary_mean": tables.add(models.boundary_mean),
         "buckets": [bucket(*size) for size in sizes],
-        "samplers": {name: sampler(name, label) for name, label in samplers.LABELS.items()},
+        "samplers": {name: sampler(name, label) for name, label in schedules.LABELS.items()},
     }
 
 
-def write_probes(destination: Destination, cases: Iterable[Case], outcomes: Iterable[Outcome]) -> dict[str, Any]:
+def write_probes(destination: Staging, cases: Iterable[Case], outcomes: Iterable[Outcome]) -> dict[str, Any]:
     tables, written = TableFile(destination, "probes.bin"), dict[tuple[Any, ...], Table]()
 
     def add(arrays: dict[str, np.ndarray]) -> dict[str, Table]:
@@ -86,7 +86,7 @@ def write_probes(destination: Destination, cases: Iterable[Case], outcomes: Iter
         return {name: written[key] for name, key in keys.items()}
 
     probes = [
-        Probe(stage=case.stage, label=case.label, inputs=add(case.inputs), outputs=add(case.wide), limits=case.limits)
+        Probe(stage=case.stage, label=case.label, inputs=add(case.inputs), outputs=add(case.fp32), limits=case.limits)
         for case in cases
     ]
     return {"probes": probes, "calls": [_call(outcome, tables) for outcome in outcomes]}

@@ -5,11 +5,11 @@ import re
 import shutil
 from dataclasses import dataclass
 
-from tsubu_export import engines
+from tsubu_export.bundling import engines
 from tsubu_export.errors import BuildError
 from tsubu_runtime.backends import Support, backend_class
+from tsubu_runtime.bundle.manifest import BACKENDS, BackendName, Precision, Toolchain
 from tsubu_runtime.errors import BackendError
-from tsubu_runtime.manifest import BACKENDS, BackendName, Engine, Precision
 
 GPU_BACKENDS: tuple[BackendName, ...] = ("tensorrt", "cuda")
 logger = logging.getLogger("tsubu")
@@ -21,7 +21,7 @@ class Choice:
     precision: Precision
     support: Support | None
     """None when the build is for another machine's GPU."""
-    engine: Engine | None = None
+    engine: Toolchain | None = None
 
 
 def choices(backend: str, precision: str, gpu_arch: str | None) -> list[Choice]:

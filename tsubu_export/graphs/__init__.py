@@ -6,9 +6,9 @@ from tsubu_export.graphs.builder import Dialect, Graph
 from tsubu_export.graphs.decoder import decoder_graph
 from tsubu_export.graphs.denoiser import EmptyPrompt, conditioner_graph, step_graph
 from tsubu_export.graphs.encoder import encoder_graph
-from tsubu_export.graphs.whole import dit_graph
+from tsubu_export.graphs.standalone import dit_graph
 from tsubu_export.reference.models import Models
-from tsubu_runtime.manifest import Stage
+from tsubu_runtime.bundle.manifest import Stage
 
 
 def make_graph(name: Stage | Literal["dit"], models: Models, dialect: Dialect) -> Graph:

@@ -65,10 +65,10 @@ class Value:
     def to(self, dtype: ir.DataType) -> Value:
         return self if dtype == self.dtype else self.op("Cast", to=int(dtype), dtype=dtype)
 
-    def wide(self) -> Value:
+    def float(self) -> Value:
         return self.to(FLOAT)
 
-    def narrow(self) -> Value:
+    def autocast(self) -> Value:
         """At the precision of the graph's matrix products."""
         return self.to(self.graph.dtype)
 
@@ -122,7 +122,7 @@ class Graph:
     def weight(self, data: torch.Tensor) -> Value:
         """A matrix or kernel. The releases hold BF16, which an FP32 graph stores as it is and widens on load."""
         if self.dtype == FLOAT and torch.equal(data.bfloat16().to(data.dtype), data):
-            return self.constant(data, ir.DataType.BFLOAT16).wide()
+            return self.constant(data, ir.DataType.BFLOAT16).float()
         return self.constant(data, self.dtype)
 
     def _initializer(self, array: np.ndarray, dtype: ir.DataType) -> Value:

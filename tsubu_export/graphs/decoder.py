@@ -21,7 +21,7 @@ def decoder_graph(vae: Any, mean: Tensor, std: Tensor, dialect: Dialect) -> Grap
     graph, channels = Graph("decoder", dialect), config.latent_channels
     patches = graph.input("patches", ["images", "grid_height", "grid_width", 4 * channels])
     patches = patches * std.repeat_interleave(4) + mean.repeat_interleave(4)
-    x = patches.transpose(0, 3, 1, 2).op("DepthToSpace", blocksize=2, mode="CRD").narrow()
+    x = patches.transpose(0, 3, 1, 2).op("DepthToSpace", blocksize=2, mode="CRD").autocast()
     if vae.post_quant_conv is not None:
         x = _convolve(x, vae.post_quant_conv)
     x = _convolve(x, decoder.conv_in)
@@ -39,7 +39,7 @@ def decoder_graph(vae: Any, mean: Tensor, std: Tensor, dialect: Dialect) -> Grap
             x = _upsample(x, upsampler.conv)
 
     x = _convolve(layers.silu(_group_norm(x, decoder.conv_norm_out)), decoder.conv_out)
-    graph.output("pixels", ["images", "height", "width", 3], x.transpose(0, 2, 3, 1).wide() * 0.5 + 0.5)
+    graph.output("pixels", ["images", "height", "width", 3], x.transpose(0, 2, 3, 1).float() * 0.5 + 0.5)
     return graph
 
 
@@ -49,7 +49,7 @@ _UP_BLOCKS = {"UpDecoderBlock2D", "AttnUpDecoderBlock2D"}
 def _convolve(x: Value, layer: nn.Conv2d) -> Value:
     graph = x.graph
     weight, bias = graph.weight(layer.weight), graph.constant(layer.bias, graph.dtype)
-    return x.narrow().op("Conv", weight, bias, pads=[*layer.padding] * 2)
+    return x.autocast().op("Conv", weight, bias, pads=[*layer.padding] * 2)
 
 
 def _upsample(x: Value, layer: nn.Conv2d) -> Value:
@@ -62,7 +62,7 @@ def _upsample(x: Value, layer: nn.Conv2d) -> Value:
         phases = kernel.unflatten(3, (2, 2)).unflatten(2, (2, 2)).flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
         biases = graph.constant(cast(Tensor, layer.bias).repeat(4), graph.dtype)
         y = x.op("Conv", graph.weight(phases), biases, pads=[1] * 4)
-        return y.wide().op("DepthToSpace", blocksize=2).op("Slice", [1, 1], [-1, -1], [2, 3]).narrow()
+        return y.float().op("DepthToSpace", blocksize=2).op("Slice", [1, 1], [-1, -1], [2, 3]).autocast()
     weight, bias = graph.weight(kernel), graph.constant(layer.bias, graph.dtype)
     return x.op("ConvTranspose", weight, bias, strides=[2, 2], pads=[1] * 4)
 
@@ -70,11 +70,11 @@ def _upsample(x: Value, layer: nn.Conv2d) -> Value:
 def _group_norm(x: Value, layer: nn.GroupNorm) -> Value:
     graph, groups = x.graph, layer.num_groups
     if graph.dialect.processor:
-        return _group_norm_by_reductions(x.wide(), layer)
+        return _group_norm_by_reductions(x.float(), layer)
     # One channel for each group, since versions of the operator disagree on the scale's length otherwise.
     # InstanceNormalization would do as well, but ONNX Runtime has no CUDA kernel for it at this opset.
     one, zero = graph.constant([1] * groups, FLOAT), graph.constant([0] * groups, FLOAT)
-    normed = x.wide().reshape(0, groups, -1).op("GroupNormalization", one, zero, num_groups=groups, epsilon=layer.eps)
+    normed = x.float().reshape(0, groups, -1).op("GroupNormalization", one, zero, num_groups=groups, epsilon=layer.eps)
     return normed.op("Reshape", x.op("Shape")) * layer.weight[:, None, None] + layer.bias[:, None, None]
 
 
@@ -90,7 +90,7 @@ def _group_norm_by_reductions(x: Value, layer: nn.GroupNorm) -> Value:
         return rows.op("ReduceMean", [2]).op("Conv", average)
 
     lengths = x.op("ReduceL2", [3])
-    mean, square = group_mean(x.op("ReduceMean", [3])), group_mean(lengths * lengths / x.size(3).wide())
+    mean, square = group_mean(x.op("ReduceMean", [3])), group_mean(lengths * lengths / x.size(3).float())
     spread = ((square - mean * mean).op("Relu") + layer.eps).op("Sqrt")
     scale = spread.op("Reciprocal") * layer.weight[:, None, None]
     return x * scale + (mean * scale * -1 + layer.bias[:, None, None])
@@ -105,7 +105,7 @@ def _residual(x: Value, block: Any) -> Value:
 def _attend(x: Value, layer: Any) -> Value:
     channels, count = layer.to_q.in_features, layer.heads
     size = channels // count
-    tokens = _group_norm(x, layer.group_norm).narrow().reshape(0, channels, -1).transpose(0, 2, 1)
+    tokens = _group_norm(x, layer.group_norm).autocast().reshape(0, channels, -1).transpose(0, 2, 1)
     q, k, v = (layers.heads(layers.linear(tokens, part), size, count) for part in (layer.to_q, layer.to_k, layer.to_v))
     mixed = layers.linear(layers.attention(q, k, v, size, count), layer.to_out[0])
     return x + mixed.transpose(0, 2, 1).op("Reshape", x.op("Shape"))

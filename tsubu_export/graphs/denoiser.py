@@ -14,8 +14,8 @@ from torch import Tensor
 from tsubu_export.graphs import dit as pieces
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import BOOL, FLOAT, INT32, INT64, Dialect, Graph, Shape, Value
-from tsubu_export.reference.dit import DiT
-from tsubu_runtime.manifest import PATCH
+from tsubu_export.model.dit import DiT
+from tsubu_runtime.bundle.manifest import PATCH
 
 
 @dataclass(frozen=True)
@@ -72,21 +72,21 @@ def step_graph(dit: DiT, empty: EmptyPrompt, boundary_mean: Tensor, dialect: Dia
     positive, negative = (graph.input(name, ["images"], INT32) for name in ("positive", "negative"))
     guidance = graph.input("guidance", ["images"]).unsqueeze(1, 2)
     context = graph.input("context", ["rows", spec.width])
-    memory = [graph.input(name, _memory_shape(dit)).narrow() for name in ("keys", "values")]
+    memory = [graph.input(name, _memory_shape(dit)).autocast() for name in ("keys", "values")]
     text_bias = graph.input("text_bias", ["prompts", 1, 1, "tokens"])
     if dialect.fused:
         keys, values = (m.transpose(0, 2, 1, 3).reshape(0, 0, -1).split([spec.width] * len(stack)) for m in memory)
         text_bias = text_bias + cos.op("Slice", [0], [1], [3]) * 0  # Attention won't broadcast it over the patches
     else:
         keys, values = (m.split([spec.heads] * len(stack), axis=1) for m in memory)
-    text_bias, read_text = text_bias.narrow(), pieces.read_text_fused if dialect.fused else pieces.read_text
+    text_bias, read_text = text_bias.autocast(), pieces.read_text_fused if dialect.fused else pieces.read_text
     text_rows, row_text = graph.input("text_rows", ["prompts"], INT32), graph.input("row_text", ["rows"], INT32)
     has_text = graph.input("has_text", ["rows"]).unsqueeze(1, 2)
     has_none = has_text * -1 + 1
 
     def cross_attend(index: int, x: Value) -> Value:
         read = read_text(dit, stack[index], x.take(text_rows), keys[index], values[index], text_bias)
-        return read.take(row_text).wide() * has_text + has_none * empty.cross_attention[index]
+        return read.take(row_text).float() * has_text + has_none * empty.cross_attention[index]
 
     embedded = pieces.embed_patches(dit, state).take(row_image)
     rows = pieces.transform(dit, embedded, context + time, cos, sin, cross_attend)

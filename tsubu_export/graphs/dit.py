@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import Value
-from tsubu_export.reference.dit import AdapterBlock, Block, DiT
+from tsubu_export.model.dit import AdapterBlock, Block, DiT
 
 CrossAttend = Callable[[int, Value], Value]
 """(block index, modulated image tokens) to that block's cross-attention output."""
@@ -27,14 +27,14 @@ def adapt_text(dit: DiT, hidden: Value, valid: Value) -> tuple[Value, Value]:
     """The adapted tokens [B, L, d] and the global text vector [B, d]."""
     adapter, size, count = dit.text_conditioner, dit.spec.head_size, dit.spec.heads
     bias = padding_bias(valid)
-    x = layers.linear(layers.rms_norm(hidden, adapter.norm.weight), adapter.projection).wide()
+    x = layers.linear(layers.rms_norm(hidden, adapter.norm.weight), adapter.projection).float()
     for block in cast(Sequence[AdapterBlock], adapter.blocks):
         layer = block.self_attention
         projected = layers.linears(layers.rms_norm(x, block.attention_norm.weight), layer.qkv, 3)
         q, k, v = (layers.heads(part, size, count) for part in projected)
         q, k = layers.rms_norm(q, layer.q_norm.weight), layers.rms_norm(k, layer.k_norm.weight)
-        x = x + layers.linear(layers.attention(q, k, v, size, count, bias), layer.output).wide()
-        x = x + layers.swiglu(layers.rms_norm(x, block.feed_forward_norm.weight), block.feed_forward).wide()
+        x = x + layers.linear(layers.attention(q, k, v, size, count, bias), layer.output).float()
+        x = x + layers.swiglu(layers.rms_norm(x, block.feed_forward_norm.weight), block.feed_forward).float()
     x = layers.rms_norm(x, adapter.output_norm.weight) * valid.unsqueeze(2)
     following = valid.op("Pad", [0, 0, 0, 1]).op("Slice", [1], [1 << 30], [1])
     last = (x * (valid - following).unsqueeze(2)).op("ReduceSum", [1], keepdims=0)
@@ -44,7 +44,7 @@ def adapt_text(dit: DiT, hidden: Value, valid: Value) -> tuple[Value, Value]:
 def keys_and_values(dit: DiT, text: Value) -> list[tuple[Value, Value]]:
     """Each block's normalised K and its V, both [B, heads, L, head size]."""
     size, count = dit.spec.head_size, dit.spec.heads
-    text = text.narrow()
+    text = text.autocast()
     pairs = (layers.linears(text, block.cross_attention.key_value, 2) for block in blocks(dit))
     return [(layers.rms_norm(layers.heads(k, size, count), size), layers.heads(v, size, count)) for k, v in pairs]
 
@@ -55,7 +55,7 @@ def embed_time(dit: DiT, times: Value) -> Value:
 
 
 def embed_patches(dit: DiT, patches: Value) -> Value:
-    return layers.affine(patches, dit.patch_embed.weight.flatten(1), dit.patch_embed.bias).wide()
+    return layers.affine(patches, dit.patch_embed.weight.flatten(1), dit.patch_embed.bias).float()
 
 
 def read_text(dit: DiT, block: Block, x: Value, key: Value, value: Value, bias: Value) -> Value:
@@ -67,7 +67,7 @@ def read_text(dit: DiT, block: Block, x: Value, key: Value, value: Value, bias: 
 def read_text_fused(dit: DiT, block: Block, x: Value, key: Value, value: Value, bias: Value) -> Value:
     """`read_text` for keys and values [B, L, d] and a bias [B, 1, N, L]."""
     q, count = _norm_heads(layers.linear(x, block.cross_attention.query), dit.spec.head_size), dit.spec.heads
-    mixed = q.narrow().op("Attention", key, value, bias, q_num_heads=count, kv_num_heads=count)
+    mixed = q.autocast().op("Attention", key, value, bias, q_num_heads=count, kv_num_heads=count)
     return layers.linear(mixed, block.cross_attention.output)
 
 
@@ -78,10 +78,10 @@ def _norm_heads(x: Value, size: int) -> Value:
 def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cross_attend: CrossAttend) -> Value:
     """Embedded patches [R, N, d] and conditions [R, d] to the residual [R, N, 128]. The stream stays in FP32."""
     width, stack = dit.spec.width, blocks(dit)
-    condition = layers.silu(condition).unsqueeze(1).narrow()
+    condition = layers.silu(condition).unsqueeze(1).autocast()
     offsets = torch.stack([block.modulation_offset for block in stack])
     offsets[:, 1::3] += 1  # every branch multiplies by 1 + scale
-    shared = layers.linear(condition, dit.shared_modulation).wide().reshape(0, 1, 9, width)
+    shared = layers.linear(condition, dit.shared_modulation).float().reshape(0, 1, 9, width)
     vectors = (shared + offsets).reshape(0, 9 * len(stack), width)
     if x.graph.dialect.processor:
         modulation = iter(vectors.split([1] * (9 * len(stack)), axis=1))
@@ -93,7 +93,7 @@ def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cros
 
     def branch(x: Value, layer: Callable[[Value], Value]) -> Value:
         shift, scale, gate = next(modulation), next(modulation), next(modulation)
-        return x + gate * layer((layers.rms_norm(x, width) * scale + shift).narrow()).wide()
+        return x + gate * layer((layers.rms_norm(x, width) * scale + shift).autocast()).float()
 
     def run(index: int, block: Block, x: Value) -> Value:
         x = branch(x, lambda y: _self_attention(dit, block, y, cos, sin))
@@ -103,12 +103,12 @@ def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cros
     saved: list[Value] = []
     for index, block in enumerate(stack):
         if index >= len(stack) - dit.spec.depth:
-            x = layers.linear(x.graph.concat([x.narrow(), saved.pop()], -1), block.skip_proj).wide()
+            x = layers.linear(x.graph.concat([x.autocast(), saved.pop()], -1), block.skip_proj).float()
         x = run(index, block, x)
         if index < dit.spec.depth:
-            saved.append(x.narrow())
-    shift, scale = (part.wide() for part in layers.linears(condition, dit.final_modulation, 2))
-    return layers.linear(layers.rms_norm(x, width) * (scale + 1) + shift, dit.final_head).wide()
+            saved.append(x.autocast())
+    shift, scale = (part.float() for part in layers.linears(condition, dit.final_modulation, 2))
+    return layers.linear(layers.rms_norm(x, width) * (scale + 1) + shift, dit.final_head).float()
 
 
 def _self_attention(dit: DiT, block: Block, x: Value, cos: Value, sin: Value) -> Value:
@@ -126,7 +126,7 @@ def _self_attention(dit: DiT, block: Block, x: Value, cos: Value, sin: Value) ->
     if x.graph.dialect.fused:  # Q and K share each kernel, and nothing is transposed
         both = layers.affine(x, *(torch.cat([half_split(q), half_split(k)]) for q, k, _ in (weights, biases)))
         both = _norm_heads(both, size).op("RotaryEmbedding", cos, sin, num_heads=2 * count)
-        q, k = both.narrow().split([count * size] * 2)
+        q, k = both.autocast().split([count * size] * 2)
         mixed = q.op("Attention", k, layers.affine(x, weights[2], biases[2]), q_num_heads=count, kv_num_heads=count)
         return layers.linear(mixed, layer.output)
     q, k = positioned(weights[0], biases[0]), positioned(weights[1], biases[1])

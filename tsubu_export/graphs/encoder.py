@@ -13,7 +13,7 @@ from torch import Tensor
 from tsubu_export.errors import ReleaseError
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import FLOAT, Dialect, Graph, Value
-from tsubu_runtime.manifest import MAX_TOKENS
+from tsubu_runtime.bundle.manifest import MAX_TOKENS
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ def encoder_graph(model: Any, dialect: Dialect) -> Graph:
     x = graph.input("embeddings", shape)
     tables = _tables(x.size(1), model.rotary_emb)
     for layer, kind in zip(model.layers, config.layer_types, strict=False):
-        normed = _norm(x, layer.input_layernorm, config).narrow()
+        normed = _norm(x, layer.input_layernorm, config).autocast()
         if kind == "linear_attention":
-            x = x + _delta_net(normed, layer.linear_attn, config, tables).wide()
+            x = x + _delta_net(normed, layer.linear_attn, config, tables).float()
         else:
-            x = x + _gated_attention(normed, layer.self_attn, config, tables).wide()
-        normed = _norm(x, layer.post_attention_layernorm, config).narrow()
+            x = x + _gated_attention(normed, layer.self_attn, config, tables).float()
+        normed = _norm(x, layer.post_attention_layernorm, config).autocast()
         gated = layers.silu(layers.linear(normed, layer.mlp.gate_proj)) * layers.linear(normed, layer.mlp.up_proj)
-        x = x + layers.linear(gated, layer.mlp.down_proj).wide()
+        x = x + layers.linear(gated, layer.mlp.down_proj).float()
     graph.output("hidden", shape, x)
     return graph
 
@@ -113,11 +113,11 @@ def _delta_net(x: Value, layer: Any, config: Any, tables: _Tables) -> Value:
     def per_token(part: Value) -> Value:
         return part.transpose(0, 2, 1).unsqueeze(3)  # [B, heads, L, 1]
 
-    mixed = layers.silu(_causal_convolution(layers.linear(x, layer.in_proj_qkv).wide(), layer.conv1d.weight))
+    mixed = layers.silu(_causal_convolution(layers.linear(x, layer.in_proj_qkv).float(), layer.conv1d.weight))
     q, k, v = mixed.split([key_size * key_count] * 2 + [size * count])
     q, k, v = unit_heads(q, key_size**-0.5), unit_heads(k, 1), layers.heads(v, size, count)
-    strength = per_token(layers.linear(x, layer.in_proj_b).wide().op("Sigmoid"))
-    rate = _softplus(layers.linear(x, layer.in_proj_a).wide() + layer.dt_bias) * -layer.A_log.float().exp()
+    strength = per_token(layers.linear(x, layer.in_proj_b).float().op("Sigmoid"))
+    rate = _softplus(layers.linear(x, layer.in_proj_a).float() + layer.dt_bias) * -layer.A_log.float().exp()
     # Summing each span on its own avoids the cancellation in a difference of two long running sums.
     decay = ((per_token(rate) * tables.below).op("CumSum", 2) + tables.causal).op("Exp")
 
@@ -125,7 +125,7 @@ def _delta_net(x: Value, layer: Any, config: Any, tables: _Tables) -> Value:
     written = _invert((k @ keys) * decay * strength, tables) @ (v * strength)
     read = (((q @ keys) * decay) @ written).transpose(0, 2, 1, 3)
     read = layers.rms_norm(read, layer.norm.weight, config.rms_norm_eps).reshape(0, 0, size * count)
-    return layers.linear(read * layers.silu(layers.linear(x, layer.in_proj_z).wide()), layer.out_proj)
+    return layers.linear(read * layers.silu(layers.linear(x, layer.in_proj_z).float()), layer.out_proj)
 
 
 def _softplus(x: Value) -> Value:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tsubu_export.graphs.builder import FLOAT, Value
-from tsubu_export.reference.layers import SwiGLU
+from tsubu_export.model.layers import SwiGLU
 
 EPSILON = 1e-6
 MASKED = -30000.0
@@ -15,7 +15,7 @@ MASKED = -30000.0
 
 
 def affine(x: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
-    y = x.narrow() @ x.graph.weight(weight.T)
+    y = x.autocast() @ x.graph.weight(weight.T)
     return y if bias is None else y + bias
 
 
@@ -25,7 +25,7 @@ def linear(x: Value, layer: nn.Linear) -> Value:
 
 def linears(x: Value, layer: nn.Linear, parts: int) -> list[Value]:
     """A fused projection as separate products, which spares a copy of its result."""
-    x = x.narrow()
+    x = x.autocast()
     return [affine(x, *pair) for pair in zip(layer.weight.chunk(parts), layer.bias.chunk(parts), strict=True)]
 
 
@@ -35,7 +35,7 @@ def silu(x: Value) -> Value:
 
 def mlp(x: Value, layers: nn.Sequential) -> Value:
     first, _, second = cast(Sequence[nn.Linear], layers)
-    return linear(silu(linear(x, first)), second).wide()
+    return linear(silu(linear(x, first)), second).float()
 
 
 def swiglu(x: Value, layer: SwiGLU) -> Value:
@@ -45,7 +45,7 @@ def swiglu(x: Value, layer: SwiGLU) -> Value:
 
 def rms_norm(x: Value, scale: Tensor | int, epsilon: float = EPSILON) -> Value:
     """Over the last axis. `scale` is the affine weight, or the size of that axis where there is none."""
-    x = x.wide()
+    x = x.float()
     weight = torch.ones(scale) if isinstance(scale, int) else scale
     if x.graph.dialect.fused:
         return x.op("RMSNormalization", x.graph.constant(weight, FLOAT), axis=-1, epsilon=epsilon)
@@ -76,10 +76,10 @@ def rotate(x: Value, cos: Value, sin: Value, size: int) -> Value:
 
 def attention(q: Value, k: Value, v: Value, size: int, count: int, bias: Value | None = None) -> Value:
     """[B, count, N, size] to [B, N, count * size]. `bias` broadcasts against the scores."""
-    q, k, v = q.narrow(), k.narrow(), v.narrow()
+    q, k, v = q.autocast(), k.autocast(), v.autocast()
     if q.graph.dialect.fused and bias is None:
         mixed = q.op("Attention", k, v)
     else:
         scores = (q @ k.transpose(0, 1, 3, 2)) * size**-0.5
-        mixed = (scores if bias is None else scores + bias.narrow()).op("Softmax", axis=-1) @ v
+        mixed = (scores if bias is None else scores + bias.autocast()).op("Softmax", axis=-1) @ v
     return mixed.transpose(0, 2, 1, 3).reshape(0, 0, count * size)

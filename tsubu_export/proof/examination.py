@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tsubu_export.model.dit import DiT
 from tsubu_export.proof.pictures import Scene, draw
 from tsubu_export.reference import recipe
-from tsubu_export.reference.dit import DiT
 from tsubu_export.reference.models import Models
 from tsubu_export.reference.sampler import velocity
 from tsubu_export.release import loading
 from tsubu_export.release.options import Size
 from tsubu_export.release.reading import Reading
-from tsubu_runtime.framing import Framing
-from tsubu_runtime.manifest import PATCH
+from tsubu_runtime.bundle.manifest import PATCH
+from tsubu_runtime.request.framing import Framing
 
 SCENES = (
     Scene("red", "circle", "white"),
@@ -78,7 +78,7 @@ class Examination:
         self._like = self._dit.state_dict()
         self.shapes = {role: tensor.shape for role, tensor in self._like.items()}
         self._slots = {role: self._slot(role) for role in self._like}
-        self._hidden, self._valid = recipe.encode_prompts(models, [scene.caption for scene in SCENES], narrow=False)
+        self._hidden, self._valid = recipe.encode_prompts(models, [scene.caption for scene in SCENES], bf16=False)
         self._parameters = sum(tensor.numel() for tensor in self._like.values())
         self.is_small = self._parameters * math.prod(release.default_bucket) / PATCH**2 < SMALL_ROW
         self.work = 0

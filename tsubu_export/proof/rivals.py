@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tsubu_export.model.dit import DiTSpec
 from tsubu_export.proof.questions import Axis, Orientation, Places, Question, Rows
-from tsubu_export.reference.dit import DiTSpec
 from tsubu_export.release.inventory import role_shapes
 
 _DIT, _ADAPTER = r"\w+_blocks\.\d+", r"text_conditioner\.blocks\.\d+"

@@ -20,8 +20,8 @@ from tsubu_export.release import Release
 from tsubu_export.release.buckets import squarest
 from tsubu_export.release.options import Size
 from tsubu_export.release.reading import Layout, Reading
-from tsubu_runtime.framing import Framing
-from tsubu_runtime.manifest import SizeRounding
+from tsubu_runtime.bundle.manifest import SizeRounding
+from tsubu_runtime.request.framing import Framing
 
 LEAST_PSNR = 20.0
 LEAST_PAIRS = 10

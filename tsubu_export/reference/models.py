@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsubu_export.reference.dit import DiT
+from tsubu_export.model.dit import DiT
 from tsubu_export.release import Release
-from tsubu_runtime.manifest import MAX_TOKENS
-from tsubu_runtime.text import tidy
+from tsubu_runtime.bundle.manifest import MAX_TOKENS
+from tsubu_runtime.bundle.tokenizer import tidy
 
 
 class Models:
@@ -34,7 +34,7 @@ class Models:
         return self.release.load_encoder()
 
     @cached_property
-    def wide_encoder(self) -> Any:
+    def fp32_encoder(self) -> Any:
         """The same numbers in FP32, rounded RoPE frequencies included. It takes embeddings, not ids."""
         return copy.deepcopy(self.encoder, {id(self.encoder.embed_tokens): torch.nn.Identity()}).float()
 
@@ -43,7 +43,7 @@ class Models:
         return self.release.load_vae()
 
     @cached_property
-    def narrow_vae(self) -> Any:
+    def bf16_vae(self) -> Any:
         return torch.nn.Module.bfloat16(copy.deepcopy(self.vae, {id(self.vae.encoder): torch.nn.Identity()}))
 
     @cached_property
@@ -58,14 +58,14 @@ class Models:
     def embed(self, ids: list[int]) -> Tensor:
         return self.encoder.embed_tokens.weight[ids].float()
 
-    def encode(self, embeddings: Tensor, narrow: bool = False) -> Tensor:
+    def encode(self, embeddings: Tensor, bf16: bool = False) -> Tensor:
         """Unpadded prompts [B, L, width] to their hidden states, computed in FP32 or in BF16."""
-        encoder, inputs = (self.encoder, embeddings.bfloat16()) if narrow else (self.wide_encoder, embeddings)
+        encoder, inputs = (self.encoder, embeddings.bfloat16()) if bf16 else (self.fp32_encoder, embeddings)
         return encoder(inputs_embeds=inputs, use_cache=False).last_hidden_state.float()
 
-    def decode(self, latent: Tensor, narrow: bool = False) -> Tensor:
+    def decode(self, latent: Tensor, bf16: bool = False) -> Tensor:
         """The sampler's final state to [B, H, W, 3], scaled to [0, 1] but not yet clamped."""
         mean, std = (values.to(latent.device).view(-1, 1, 1) for values in (self.latents_mean, self.latents_std))
-        vae = self.narrow_vae if narrow else self.vae
-        pixels = vae.decode((latent * std + mean).to(torch.bfloat16 if narrow else torch.float32)).sample
+        vae = self.bf16_vae if bf16 else self.vae
+        pixels = vae.decode((latent * std + mean).to(torch.bfloat16 if bf16 else torch.float32)).sample
         return (pixels.float().permute(0, 2, 3, 1) + 1) / 2

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tsubu_export.reference import sampler
 from tsubu_export.reference.models import Models
-from tsubu_runtime import noise
-from tsubu_runtime.jobs import Job
-from tsubu_runtime.manifest import PATCH
+from tsubu_runtime.bundle.manifest import PATCH
+from tsubu_runtime.request.jobs import Job
+from tsubu_runtime.sampling import noise
 
 
 def latent_shape(models: Models, width: int, height: int) -> tuple[int, int, int]:
@@ -33,7 +33,7 @@ def size_scalars(jobs: Sequence[Job]) -> Tensor:
     return torch.from_numpy(np.stack([job.framing.scalars() for job in jobs]))
 
 
-def encode_prompts(models: Models, prompts: Sequence[str], narrow: bool) -> tuple[Tensor, Tensor]:
+def encode_prompts(models: Models, prompts: Sequence[str], bf16: bool) -> tuple[Tensor, Tensor]:
     """Hidden states and their validity mask, for a batch padded on the right."""
     device = models.encoder.device
     ids = [torch.tensor(models.tokenize(prompt), device=device) for prompt in prompts]
@@ -41,23 +41,23 @@ def encode_prompts(models: Models, prompts: Sequence[str], narrow: bool) -> tupl
     tokenizer = models.tokenizer
     filler = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     embeddings = models.encoder.embed_tokens(pad_sequence(ids, batch_first=True, padding_value=filler))
-    encoder, inputs = (models.encoder, embeddings) if narrow else (models.wide_encoder, embeddings.float())
+    encoder, inputs = (models.encoder, embeddings) if bf16 else (models.fp32_encoder, embeddings.float())
     return encoder(inputs_embeds=inputs, attention_mask=valid, use_cache=False).last_hidden_state, valid
 
 
-def encode_jobs(models: Models, jobs: Sequence[Job], narrow: bool) -> list[tuple[Tensor, Tensor]]:
+def encode_jobs(models: Models, jobs: Sequence[Job], bf16: bool) -> list[tuple[Tensor, Tensor]]:
     """The positive, then the negative conditioning."""
     sides = [job.prompt.text for job in jobs], [job.negative_prompt.text for job in jobs]
-    return [encode_prompts(models, side, narrow) for side in sides]
+    return [encode_prompts(models, side, bf16) for side in sides]
 
 
-def denoise(models: Models, jobs: Sequence[Job], texts: Sequence[tuple[Tensor, Tensor]], narrow: bool) -> Tensor:
-    """Heun sampling of jobs that share a size, a step count and a guidance scale. `narrow` is BF16 autocast."""
+def denoise(models: Models, jobs: Sequence[Job], texts: Sequence[tuple[Tensor, Tensor]], bf16: bool) -> Tensor:
+    """Heun sampling of jobs that share a size, a step count and a guidance scale. `bf16` is BF16 autocast."""
     device = texts[0][0].device
     scalars = size_scalars(jobs).to(device)
 
     def residual(state: Tensor, time: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=narrow):
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             positive, negative = (models.dit(state, time.expand(len(jobs)), *text, scalars) for text in texts)
         return sampler.guide(positive, negative, jobs[0].guidance)
 
@@ -65,19 +65,19 @@ def denoise(models: Models, jobs: Sequence[Job], texts: Sequence[tuple[Tensor, T
     return sampler.heun(residual, starting_noise(models, jobs, device), mean, jobs[0].steps)
 
 
-def sample(models: Models, jobs: Sequence[Job], narrow: bool = False) -> Tensor:
-    return denoise(models, jobs, encode_jobs(models, jobs, narrow), narrow)
+def sample(models: Models, jobs: Sequence[Job], bf16: bool = False) -> Tensor:
+    return denoise(models, jobs, encode_jobs(models, jobs, bf16), bf16)
 
 
-class _WideKernels(TorchDispatchMode):
+class _Fp32Kernels(TorchDispatchMode):
     """BF16 products as FP32 products rounded once: the same arithmetic, with no need of a BF16 kernel."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def is_narrow(value: Any) -> bool:
+        def is_bf16(value: Any) -> bool:
             return isinstance(value, Tensor) and value.dtype == torch.bfloat16
 
-        if func.overloadpacket.__name__ in ("convolution", "mm", "addmm", "bmm") and is_narrow(args[0]):
-            return func(*(value.float() if is_narrow(value) else value for value in args), **(kwargs or {})).bfloat16()
+        if func.overloadpacket.__name__ in ("convolution", "mm", "addmm", "bmm") and is_bf16(args[0]):
+            return func(*(value.float() if is_bf16(value) else value for value in args), **(kwargs or {})).bfloat16()
         return func(*args, **(kwargs or {}))
 
 
@@ -86,7 +86,7 @@ def has_bf16() -> bool:
 
 
 @contextmanager
-def narrow_on_any_processor() -> Iterator[None]:
+def bf16_on_any_processor() -> Iterator[None]:
     """PyTorch's BF16 convolutions take many minutes on a processor without AVX-512."""
-    with nullcontext() if has_bf16() else _WideKernels():
+    with nullcontext() if has_bf16() else _Fp32Kernels():
         yield

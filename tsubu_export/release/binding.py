@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.reference.dit import DiTSpec
+from tsubu_export.model.dit import DiTSpec
 from tsubu_export.release import inventory, vocabulary
 from tsubu_export.release.blocks import Block, find_blocks, possible_orders
 from tsubu_export.release.files import open_tensors, read_shapes, some

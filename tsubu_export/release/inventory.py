@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.reference import layers
-from tsubu_export.reference.dit import DiT, DiTSpec
+from tsubu_export.model import layers
+from tsubu_export.model.dit import DiT, DiTSpec
 from tsubu_export.release.files import JOIN, Shape, some
 from tsubu_export.release.vocabulary import Address, address_of, projection_kind
 
 Shapes = Mapping[str, Shape]
-PATCH = (32, 2, 2)
+PATCH_KERNEL = (32, 2, 2)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def infer_spec(shapes: Shapes, text_width: int) -> DiTSpec:
             f"The DiT's weights hold an unmerged LoRA ({some(lora, 1)}), and leaving it out would lose what it "
             "learnt. Merge it into a copy of the weights, as PEFT's merge_and_unload() does, and build from that."
         )
-    patches = [shape for shape in shapes.values() if shape[1:] == PATCH]
+    patches = [shape for shape in shapes.values() if shape[1:] == PATCH_KERNEL]
     if len(patches) != 1:
         raise _misfit(f"it has {len(patches)} patch embeddings of shape [d, 32, 2, 2] instead of one")
     d = patches[0][0]
@@ -107,7 +107,7 @@ def infer_spec(shapes: Shapes, text_width: int) -> DiTSpec:
     head = _commonest(vectors - Counter([text_width] + [d] * (2 * adapters + 1)))
 
     rows = Counter(shape[0] for shape in counts.elements() if shape[1:] == (d,) and shape[0] != d)
-    rows -= Counter([9 * d, math.prod(PATCH)] + [2 * d] * (blocks + 1) + [3 * d] * (blocks + adapters))
+    rows -= Counter([9 * d, math.prod(PATCH_KERNEL)] + [2 * d] * (blocks + 1) + [3 * d] * (blocks + adapters))
     ffn = _commonest(rows) // 2
     adapter_ffn = (_commonest(rows - Counter([2 * ffn] * blocks)) or d) // 2  # at d / 2 it has no shape of its own
     depth = counts[d, 2 * d] - ([ffn] * blocks + [adapter_ffn] * adapters + [text_width, 256, 448]).count(2 * d)

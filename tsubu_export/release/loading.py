@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.reference.dit import DiT, DiTSpec
+from tsubu_export.model.dit import DiT, DiTSpec
 from tsubu_export.release.files import FRESH_COPY, JOIN, open_tensors, read_object, read_shapes, some
 from tsubu_export.release.reading import Reading
 from tsubu_export.release.sources import VAE_CONFIG, VAE_WEIGHTS

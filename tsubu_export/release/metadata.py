@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.reference.dit import DiTSpec
+from tsubu_export.model.dit import DiTSpec
 from tsubu_export.release.files import walk
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tsubu_runtime.manifest import SizeRounding
+from tsubu_runtime.bundle.manifest import SizeRounding
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.reference.dit import DiT, DiTSpec
+from tsubu_export.model.dit import DiT, DiTSpec
 from tsubu_export.release import files, loading, metadata, sources
 from tsubu_export.release.binding import Binding, bind_file
 from tsubu_export.release.buckets import read_buckets, squarest
 from tsubu_export.release.integrity import check_hashes, check_hub_hashes
 from tsubu_export.release.options import ReleaseOptions, Size
 from tsubu_export.release.reading import Reading
-from tsubu_runtime.paths import expand_home
+from tsubu_runtime.process.paths import expand_home
 
 if TYPE_CHECKING:
     from diffusers import AutoencoderKL

@@ -10,7 +10,7 @@ from typing import Any
 from tsubu_export.errors import ReleaseError
 from tsubu_export.release import hub
 from tsubu_export.release.options import MODELS, ReleaseOptions
-from tsubu_runtime.paths import expand_home
+from tsubu_runtime.process.paths import expand_home
 
 HUB_RELEASE = "nazunaex/tsubuDiT-beta"
 DEMO_RELEASE = Path(__file__).parent.parent / "demo"
@@ -31,14 +31,14 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Folders:
     place: Place
     root: Path
     snapshot: Path
     step: int
 
 
-def find_release(options: ReleaseOptions) -> Layout:
+def find_release(options: ReleaseOptions) -> Folders:
     if options.model not in MODELS:
         raise ReleaseError(f"There is no model {options.model!r}. --model takes {', '.join(MODELS)}.")
     source = str(options.source or (DEMO_RELEASE if options.model == "demo" else HUB_RELEASE))
@@ -59,10 +59,10 @@ def find_release(options: ReleaseOptions) -> Layout:
     other = snapshot.parent.parent.name
     if other in MODELS and other != options.model:
         raise ReleaseError(f"{source} holds the {other} model, not {options.model}. Use --model {other}.")
-    return Layout(place, roots[0], snapshot, _step(name))
+    return Folders(place, roots[0], snapshot, _step(name))
 
 
-def find_vae(options: ReleaseOptions, layout: Layout, metadata: dict[str, Any]) -> tuple[Place, str]:
+def find_vae(options: ReleaseOptions, layout: Folders, metadata: dict[str, Any]) -> tuple[Place, str]:
     """The VAE, and the reason why it is this one."""
     try:
         lock = metadata["model_lock"]["models"]["vae"]

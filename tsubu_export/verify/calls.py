@@ -10,10 +10,10 @@ from torch import Tensor
 from tsubu_export.reference import recipe, sampler
 from tsubu_export.reference.models import Models
 from tsubu_export.verify.cases import Cases, limits_for, twice
-from tsubu_runtime.jobs import Job
-from tsubu_runtime.manifest import Precision
-from tsubu_runtime.probes import distance
-from tsubu_runtime.rows import to_patches
+from tsubu_runtime.bundle.manifest import Precision
+from tsubu_runtime.request.jobs import Job
+from tsubu_runtime.sampling.probes import distance
+from tsubu_runtime.sampling.rows import to_patches
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
     batch = cases.jobs(cases.oblong, 3, steps=3)
     multistep = [replace(batch[2], sampler="multistep")]
     buckets = [replace(cases.jobs(size, 1, steps=2)[0], sampler="euler", guidance=1.0) for size in cases.sizes]
-    encode = cache(lambda text, narrow: recipe.encode_prompts(models, [text], narrow))
+    encode = cache(lambda text, bf16: recipe.encode_prompts(models, [text], bf16))
 
-    def final_state(job: Job, narrow: bool) -> Tensor:
+    def final_state(job: Job, bf16: bool) -> Tensor:
         def row(text: str, state: Tensor, time: Tensor) -> Tensor:
-            hidden, valid = encode(text, narrow)
-            with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+            hidden, valid = encode(text, bf16)
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 return models.dit(state, time.expand(1), hidden, valid, recipe.size_scalars([job])).float()
 
         def residual(state: Tensor, time: Tensor) -> Tensor:
@@ -48,9 +48,9 @@ def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
         return sampler.SAMPLERS[job.sampler](residual, noise, mean, job.steps)
 
     def outcomes(jobs: list[Job]) -> list[Outcome]:
-        wide, narrow = twice(lambda narrow: {str(index): final_state(job, narrow) for index, job in enumerate(jobs)})
-        limits = limits_for(max(distance(narrow[index], wide[index]) for index in wide))
-        states = map(to_patches, wide.values())
+        fp32, bf16 = twice(lambda bf16: {str(index): final_state(job, bf16) for index, job in enumerate(jobs)})
+        limits = limits_for(max(distance(bf16[index], fp32[index]) for index in fp32))
+        states = map(to_patches, fp32.values())
         return [Outcome(job, x.reshape(-1, x.shape[-1]), limits) for job, x in zip(jobs, states, strict=True)]
 
     return outcomes(batch) + outcomes(multistep) + outcomes(buckets)

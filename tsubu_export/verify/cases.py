@@ -10,24 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tsubu_export import samplers
 from tsubu_export.errors import ReleaseError
+from tsubu_export.graphs import schedules
 from tsubu_export.graphs.denoiser import rope_inputs
 from tsubu_export.graphs.dit import blocks
 from tsubu_export.graphs.layers import MASKED
-from tsubu_export.reference import layers, recipe, sampler
+from tsubu_export.model import layers
+from tsubu_export.reference import recipe, sampler
 from tsubu_export.reference.models import Models
 from tsubu_runtime.backends import Arrays
-from tsubu_runtime.framing import Framing
-from tsubu_runtime.jobs import Job
-from tsubu_runtime.manifest import Precision, Size, Stage
-from tsubu_runtime.probes import distance
-from tsubu_runtime.rows import Rows, to_patches
-from tsubu_runtime.text import Prompt
+from tsubu_runtime.bundle.manifest import Precision, Size, Stage
+from tsubu_runtime.bundle.tokenizer import Prompt
+from tsubu_runtime.request.framing import Framing
+from tsubu_runtime.request.jobs import Job
+from tsubu_runtime.sampling.probes import distance
+from tsubu_runtime.sampling.rows import Rows, to_patches
 
 FP32_LIMIT = 1e-4
 """Summing in another order moves an FP32 stage by about 1e-6, and TF32 or FP16 by about 1e-3. This lies between."""
-NARROW_FACTOR = 2
+BF16_FACTOR = 2
 """A reduced-precision stage may be this many times as far from FP32 as PyTorch's BF16 is."""
 
 SHORT = "a red circle on a blue background"
@@ -35,12 +36,12 @@ LONG = "a yellow square on a black background " * 20
 REPEATS = "red " * 32 + "on " * 32 + "a " * 32
 """Equal tokens make the encoder's hardest matrix. With only one token, BF16's distance would be a single noisy draw."""
 NEGATIVE = "a green triangle on a white background"
-_SCHEDULE = samplers.schedule("heun", 3)[1:]
+_SCHEDULE = schedules.schedule("heun", 3)[1:]
 
 
 def limits_for(bf16_distance: float) -> dict[Precision, float]:
     """From how far PyTorch's own BF16 is from its FP32."""
-    reduced = max(NARROW_FACTOR * bf16_distance, FP32_LIMIT)
+    reduced = max(BF16_FACTOR * bf16_distance, FP32_LIMIT)
     return {"fp32": FP32_LIMIT, "fp16": reduced, "bf16": reduced}
 
 
@@ -49,24 +50,24 @@ class Case:
     stage: Stage
     label: str
     inputs: Arrays
-    wide: Arrays
-    narrow: Arrays
+    fp32: Arrays
+    bf16: Arrays
 
     @cached_property
     def limits(self) -> dict[Precision, dict[str, float]]:
-        if not all(np.isfinite(array).all() for array in (*self.wide.values(), *self.narrow.values())):
+        if not all(np.isfinite(array).all() for array in (*self.fp32.values(), *self.bf16.values())):
             raise ReleaseError(f"the {self.stage} stage gives NaN in PyTorch itself; the release's weights are damaged")
-        own = {name: limits_for(distance(self.narrow[name], wanted)) for name, wanted in self.wide.items()}
+        own = {name: limits_for(distance(self.bf16[name], wanted)) for name, wanted in self.fp32.items()}
         return {precision: {name: own[name][precision] for name in own} for precision in get_args(Precision)}
 
 
 def twice(compute: Callable[[bool], dict[str, Tensor]]) -> tuple[Arrays, Arrays]:
     """`compute` in FP32, then in BF16."""
     with torch.no_grad():
-        wide = compute(False)
-        with recipe.narrow_on_any_processor():
-            narrow = compute(True)
-    first, second = ({name: t.float().contiguous().numpy() for name, t in result.items()} for result in (wide, narrow))
+        fp32 = compute(False)
+        with recipe.bf16_on_any_processor():
+            bf16 = compute(True)
+    first, second = ({name: t.float().contiguous().numpy() for name, t in result.items()} for result in (fp32, bf16))
     return first, second
 
 
@@ -116,12 +117,12 @@ class Cases:
         models = self._models
         embeddings = torch.stack([models.embed(models.tokenize(prompt)) for prompt in prompts])
         label = "batch {}, {} tokens".format(*embeddings.shape)
-        results = twice(lambda narrow: {"hidden": models.encode(embeddings, narrow)})
+        results = twice(lambda bf16: {"hidden": models.encode(embeddings, bf16)})
         return Case("encoder", label, {"embeddings": embeddings.numpy()}, *results)
 
     def _decoder(self, size: Size) -> Case:
         latent = recipe.starting_noise(self._models, self.jobs(size, 1))
-        results = twice(lambda narrow: {"pixels": self._models.decode(latent, narrow)})
+        results = twice(lambda bf16: {"pixels": self._models.decode(latent, bf16)})
         return Case("decoder", "{}x{}".format(*size), {"patches": to_patches(latent.numpy())}, *results)
 
     def _denoiser(self, jobs: list[Job], update: bool = False) -> Iterator[Case]:
@@ -130,7 +131,7 @@ class Cases:
         inputs = rows.conditioner_inputs({p.ids: self._hidden(p.ids).numpy() for p in rows.texts}, _SCHEDULE[:, 0])
         label = f"{framing.width}x{framing.height}, batch {len(jobs)}, {int(inputs['valid'].sum(1).max())} tokens"
         scalars = recipe.size_scalars([jobs[image] for image in rows.routing["row_image"]])
-        conditions = twice(lambda narrow: self._conditions(inputs, scalars, narrow))
+        conditions = twice(lambda bf16: self._conditions(inputs, scalars, bf16))
         prompts, count = len(rows.texts), len(scalars)
         layout = {
             "text_bias": (1 - inputs["valid"][:, None, None]) * np.float32(MASKED),
@@ -150,7 +151,7 @@ class Cases:
             "previous": np.ascontiguousarray(state[:, ::-1]),
             "time": inputs.pop("timeline")[0],
         }
-        guided = [np.stack([self._guided(job, narrow) for job in jobs]).reshape(state.shape) for narrow in (0, 1)]
+        guided = [np.stack([self._guided(job, bf16) for job in jobs]).reshape(state.shape) for bf16 in (0, 1)]
         # The residual alone, which the state would otherwise drown.
         alone = np.array([0, 0, 1, 0, 1, 0], np.float32)
         yield Case("step", label, inputs | {"coefficients": alone}, {"velocity": guided[0]}, {"velocity": guided[1]})
@@ -164,9 +165,9 @@ class Cases:
             }
             yield Case("step", "the FP32 update", inputs | {"coefficients": row}, exact, exact)
 
-    def _conditions(self, inputs: Arrays, scalars: Tensor, narrow: bool) -> dict[str, Tensor]:
+    def _conditions(self, inputs: Arrays, scalars: Tensor, bf16: bool) -> dict[str, Tensor]:
         dit, valid = self._models.dit, torch.from_numpy(inputs["valid"]).bool()
-        with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             text, global_text = dit.text_conditioner(torch.from_numpy(inputs["hidden"]), valid)
             _, empty = dit.text_conditioner(self._models.empty_hidden, torch.ones(1, 1, dtype=torch.bool))
             global_text = torch.cat([global_text, empty.expand(len(scalars) - len(text), -1)])
@@ -178,9 +179,9 @@ class Cases:
                 "values": torch.cat([value for _, value in pairs], 1),
             }
 
-    def _guided(self, job: Job, narrow: int) -> np.ndarray:
+    def _guided(self, job: Job, bf16: int) -> np.ndarray:
         positive, negative = (
-            torch.from_numpy(self._residual(prompt, job)[narrow]["residual"])
+            torch.from_numpy(self._residual(prompt, job)[bf16]["residual"])
             for prompt in (job.prompt, job.prompt if job.guidance == 1 else job.negative_prompt)
         )
         return to_patches(sampler.guide(positive, negative, job.guidance).numpy())
@@ -189,13 +190,13 @@ class Cases:
         """One row on its own, through the unabridged DiT."""
         dit, key = self._models.dit, (prompt, job.framing, job.seed)
 
-        def compute(narrow: bool) -> dict[str, Tensor]:
+        def compute(bf16: bool) -> dict[str, Tensor]:
             hidden = self._hidden(prompt.ids)[None]
             valid = torch.ones(hidden.shape[:2], dtype=torch.bool)
             text, global_text = dit.text_conditioner(hidden, valid)
             time = dit.time_conditioner(torch.from_numpy(_SCHEDULE[:1, 0].copy()))
             condition = time + global_text + dit.micro_conditioner(recipe.size_scalars([job]))
-            with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 return {"residual": dit.denoise(recipe.starting_noise(self._models, [job]), condition, text, valid)}
 
         if key not in self._residuals:

@@ -10,8 +10,8 @@ from polygraphy.logger import G_LOGGER
 
 from tsubu_export.verify.cases import Case
 from tsubu_runtime.backends import Arrays, Backend
-from tsubu_runtime.manifest import Stage
-from tsubu_runtime.probes import distance
+from tsubu_runtime.bundle.manifest import Stage
+from tsubu_runtime.sampling.probes import distance
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def compare(case: Case, backend: Backend) -> list[Finding]:
 
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), StageRunner(backend, case.stage) as runner:
         results = RunResults()
-        results.append(("pytorch", [IterationResult(case.wide)]))
+        results.append(("pytorch", [IterationResult(case.fp32)]))
         results.append((runner.name, [IterationResult(runner.infer(case.inputs, check_inputs=False))]))
         verdicts = Comparator.compare_accuracy(results, compare_func=judge)
     return list(verdicts[0]["pytorch", runner.name][0].values())

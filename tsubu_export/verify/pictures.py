@@ -12,10 +12,10 @@ from torch import Tensor
 
 from tsubu_export.reference import recipe
 from tsubu_export.reference.models import Models
-from tsubu_export.verify.cases import FP32_LIMIT, NARROW_FACTOR, twice
+from tsubu_export.verify.cases import BF16_FACTOR, FP32_LIMIT, twice
 from tsubu_export.verify.compare import Finding
 from tsubu_runtime import Job, NumericalError, Pipeline
-from tsubu_runtime.probes import distance
+from tsubu_runtime.sampling.probes import distance
 
 GOOD_PSNR = 35.0
 """Pictures this close look the same. Further ones pass only where the card's own BF16 drifts half as far."""
@@ -37,17 +37,17 @@ class Trial:
 
     jobs: Sequence[Job]
     kind: Literal["np", "latent"]
-    wide: np.ndarray
-    narrow: np.ndarray
+    fp32: np.ndarray
+    bf16: np.ndarray
 
     @classmethod
     def of(cls, models: Models, jobs: Sequence[Job], kind: Literal["np", "latent"]) -> "Trial":
-        def compute(narrow: bool) -> dict[str, Tensor]:
-            latents = [recipe.sample(models, [job], narrow) for job in jobs]
+        def compute(bf16: bool) -> dict[str, Tensor]:
+            latents = [recipe.sample(models, [job], bf16) for job in jobs]
             return {kind: torch.cat([x if kind == "latent" else models.decode(x).clamp(0, 1) for x in latents])}
 
-        wide, narrow = twice(compute)
-        return cls(jobs, kind, wide[kind], narrow[kind])
+        fp32, bf16 = twice(compute)
+        return cls(jobs, kind, fp32[kind], bf16[kind])
 
     def run(self, pipe: Pipeline) -> tuple[Finding, np.ndarray]:
         # From the text again, so that the bundle's tokenizer is on trial too.
@@ -59,15 +59,15 @@ class Trial:
         try:
             result = pipe.run(jobs, self.kind).images
         except NumericalError:
-            result = np.full_like(self.wide, np.inf)
+            result = np.full_like(self.fp32, np.inf)
         framing, exact = jobs[0].framing, pipe.precision == "fp32"
         label = f"{framing.width}x{framing.height}, batch {len(jobs)}, {jobs[0].steps} steps"
         where = (pipe.backend, pipe.precision, "pipeline", label)
         if self.kind == "latent":
-            limit = max(0 if exact else NARROW_FACTOR * distance(self.narrow, self.wide), FP32_LIMIT)
-            return Finding(*where, "latent", distance(result, self.wide), limit), result
-        good, error = 10 ** (-(FP32_PSNR if exact else GOOD_PSNR) / 20), rms(result, self.wide)
-        limit = good if exact else max(good, NARROW_FACTOR * rms(self.narrow, self.wide))
+            limit = max(0 if exact else BF16_FACTOR * distance(self.bf16, self.fp32), FP32_LIMIT)
+            return Finding(*where, "latent", distance(result, self.fp32), limit), result
+        good, error = 10 ** (-(FP32_PSNR if exact else GOOD_PSNR) / 20), rms(result, self.fp32)
+        limit = good if exact else max(good, BF16_FACTOR * rms(self.bf16, self.fp32))
         return Finding(*where, "pixels", error, limit, psnr(error)), result
 
 

@@ -10,11 +10,12 @@ from tsubu_export.reference.models import Models
 from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.compare import Finding, compare
 from tsubu_export.verify.pictures import Trial
-from tsubu_runtime import BackendError, Pipeline, probes
+from tsubu_runtime import BackendError, Pipeline
 from tsubu_runtime.backends import Backend, backend_class
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.manifest import Target
-from tsubu_runtime.selection import backends_of, find_target
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import Target
+from tsubu_runtime.sampling import probes
+from tsubu_runtime.sampling.selection import backends_of, find_target
 
 
 @dataclass
@@ -83,5 +84,5 @@ def verify(
                 finding, result = trial.run(pipe)
                 verdict.findings.append(finding)
                 caption = f"{pipe.backend} {pipe.precision}"
-                verdict.pictures += [(caption, *pair) for pair in zip(trial.wide, result, strict=True)]
+                verdict.pictures += [(caption, *pair) for pair in zip(trial.fp32, result, strict=True)]
     return verdict

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from tsubu_runtime import forks
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.cores import usable_cores
-from tsubu_runtime.manifest import BackendName, Precision, Stage, Target
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import BackendName, Precision, Stage, Target
+from tsubu_runtime.process import forks
+from tsubu_runtime.process.cores import usable_cores
 
 Arrays = dict[str, np.ndarray]
 

@@ -3,12 +3,11 @@
 import platform
 from typing import Any
 
-from tsubu_runtime import libraries
-from tsubu_runtime.backends import Arrays, Backend, Support
+from tsubu_runtime.backends import Arrays, Backend, Support, libraries
 from tsubu_runtime.backends.sessions import open_session, run_session, session_options
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.failures import reporting
-from tsubu_runtime.manifest import STAGES, Stage, Target
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import STAGES, Stage, Target
+from tsubu_runtime.process.failures import reporting
 
 
 class Cpu(Backend):

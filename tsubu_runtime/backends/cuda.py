@@ -11,16 +11,15 @@ import os
 from ctypes import CDLL
 from typing import Any
 
-from tsubu_runtime import libraries
-from tsubu_runtime.backends import Arrays, Support
-from tsubu_runtime.backends.device import find_card
-from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor
+from tsubu_runtime.backends import Arrays, Support, libraries
+from tsubu_runtime.backends.device import find_gpu
+from tsubu_runtime.backends.gpu import Addresses, GpuBackend, Launch, Library, Tensor
 from tsubu_runtime.backends.sessions import open_session, run_session, session_options
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import STAGES, Stage, Target
+from tsubu_runtime.bundle.remedies import build_here
 from tsubu_runtime.errors import BackendError
-from tsubu_runtime.failures import reporting
-from tsubu_runtime.manifest import STAGES, Stage, Target
-from tsubu_runtime.remedies import build_here
+from tsubu_runtime.process.failures import reporting
 
 PROVIDER = "CUDAExecutionProvider"
 REINSTALL = "run `pip uninstall -y onnxruntime onnxruntime-gpu`, then install tsubu's `gpu` extra"
@@ -41,21 +40,21 @@ class Cuda(GpuBackend):
 
     @classmethod
     def detect(cls) -> Support:
-        onnxruntime, card = libraries.onnxruntime("gpu"), find_card()
+        onnxruntime, gpu = libraries.onnxruntime("gpu"), find_gpu()
         library = f"ONNX Runtime {onnxruntime.__version__}"
         if PROVIDER not in onnxruntime.get_available_providers() or not onnxruntime.cuda_version:
             raise BackendError(f"this {library} is the CPU's; {REINSTALL}")
         if [int(part) for part in onnxruntime.__version__.split(".")[:2]] < _OLDEST:
             raise BackendError(f"{library} may lack CUDA kernels that tsubu needs; upgrade onnxruntime-gpu")
         major = int(onnxruntime.cuda_version.split(".")[0])
-        card.require_cuda(major, library)
+        gpu.require_cuda(major, library)
         _preload(onnxruntime)
         for stem, version in (("cudart", major), ("cublas", major), ("cudnn", 9)):
             try:
                 CDLL(f"{stem}64_{version}.dll" if os.name == "nt" else f"lib{stem}.so.{version}")
             except OSError as error:
                 raise BackendError(f"{library} lacks a CUDA library ({error}); {REINSTALL}") from error
-        return Support(library, card.name, cls.precisions_on(card.arch), card.arch)
+        return Support(library, gpu.name, cls.precisions_on(gpu.arch), gpu.arch)
 
     def load(self, bundle: Bundle, target: Target, stream: int) -> Library:
         if target.precision not in self.support.precisions:
@@ -109,7 +108,7 @@ class _Sessions(Library):
         with _running(stage):
             return run_session(self._sessions[stage], inputs, options)
 
-    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Call:
+    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Launch:
         """The step's activations lie in its session's arena, which is never emptied and serves only this stream."""
         outputs = {output.name: inputs["state"] for output in self._sessions[stage].get_outputs()}
 
@@ -122,7 +121,7 @@ class _Sessions(Library):
                         bind(name, "cuda", 0, tensor.dtype.type, list(tensor.shape), addresses[name])
                 session.run_with_iobinding(binding, self._queued)
 
-        return Call(outputs, 0, enqueue)
+        return Launch(outputs, 0, enqueue)
 
     def close(self) -> None:
         self._sessions.clear()

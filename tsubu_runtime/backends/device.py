@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tsubu_runtime import forks, libraries
+from tsubu_runtime.backends import libraries
 from tsubu_runtime.errors import BackendError, OutOfMemory
+from tsubu_runtime.process import forks
 
 _REMEDIES = {
     "CUDA_ERROR_NO_DEVICE": "there is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it; use a CPU back end",
@@ -20,7 +21,7 @@ _MARKS = 8
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     arch: str
     cuda: tuple[int, int]
@@ -50,7 +51,7 @@ def cuda(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def find_card() -> Card:
+def find_gpu() -> Gpu:
     """The first GPU that CUDA_VISIBLE_DEVICES leaves."""
     forks.require_own("CUDA")
     try:
@@ -62,7 +63,7 @@ def find_card() -> Card:
     major = cuda("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = cuda("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     name, version = cuda("cuDeviceGetName", 256, device).split(b"\0")[0].decode(), cuda("cuDriverGetVersion")
-    return Card(name, f"sm{major}{minor}", (version // 1000, version % 1000 // 10))
+    return Gpu(name, f"sm{major}{minor}", (version // 1000, version % 1000 // 10))
 
 
 @functools.cache
@@ -72,7 +73,7 @@ def _primary_context() -> Any:
 
 
 @contextmanager
-def on_card() -> Iterator[None]:
+def on_gpu() -> Iterator[None]:
     """A thread starts with no CUDA context, or with that of another card. It gets its own back afterwards."""
     cuda("cuCtxPushCurrent", _primary_context())
     try:
@@ -82,7 +83,7 @@ def on_card() -> Iterator[None]:
 
 
 class Device:
-    """Everything is ordered on one stream. Use it inside `on_card`."""
+    """Everything is ordered on one stream. Use it inside `on_gpu`."""
 
     def __init__(self) -> None:
         self._driver = driver = libraries.cuda_driver()

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tsubu_runtime.backends import Arrays, Backend
-from tsubu_runtime.backends.device import Device, capability, on_card
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.backends.device import Device, capability, on_gpu
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import Precision, Stage, Target
 from tsubu_runtime.errors import BackendError
-from tsubu_runtime.failures import reporting
-from tsubu_runtime.manifest import Precision, Stage, Target
+from tsubu_runtime.process.failures import reporting
 
 CACHED_SHAPES = 16
 AHEAD = 3
@@ -45,7 +45,7 @@ class Tensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class Launch:
     """One stage at one shape."""
 
     outputs: dict[str, Tensor]
@@ -59,7 +59,7 @@ class Library(ABC):
     """A bundle's stages, loaded in an inference library."""
 
     @abstractmethod
-    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Call:
+    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Launch:
         """A step's call stays valid while it is held; another stage's only until the next."""
 
     def run_itself(self, stage: Stage, inputs: Arrays) -> Arrays | None:
@@ -72,13 +72,13 @@ class Library(ABC):
 
 @dataclass
 class _Step:
-    call: Call
+    call: Launch
     graph: Any = None
     tried: bool = False
 
 
 class Runner:
-    """Use it inside `on_card`."""
+    """Use it inside `on_gpu`."""
 
     def __init__(self, load: Callable[[int], Library]) -> None:
         self._device = Device()
@@ -122,13 +122,13 @@ class Runner:
         return device.download(addresses["state"], *call.outputs["next_state"])
 
     def close(self) -> None:
-        with _whole_gpu, on_card():
+        with _whole_gpu, on_gpu():
             self._discard_graphs()
             self._steps.clear()
             self._library.close()
             self._device.close()
 
-    def _start_step(self, inputs: Arrays, tables: Arrays) -> tuple[Call, Addresses, Callable[[], None]]:
+    def _start_step(self, inputs: Arrays, tables: Arrays) -> tuple[Launch, Addresses, Callable[[], None]]:
         device, tensors = self._device, _describe(inputs)
         step = self._cached_step(tensors)
         addresses = self._place(step.call, inputs, tables)
@@ -160,7 +160,7 @@ class Runner:
         self._steps.move_to_end(key)
         return self._steps[key]
 
-    def _place(self, call: Call, inputs: Arrays, tables: Arrays) -> Addresses:
+    def _place(self, call: Launch, inputs: Arrays, tables: Arrays) -> Addresses:
         """Uploads the inputs. The tables come last, so that their length moves nothing that a graph points to."""
         sizes = {name: tensor.nbytes for name, tensor in (_describe(inputs) | call.outputs).items()}
         sizes |= {"scratch": call.scratch} | {name: table.nbytes for name, table in tables.items()}
@@ -193,7 +193,7 @@ def _describe(arrays: Arrays) -> dict[str, Tensor]:
 class GpuBackend(Backend):
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         super().__init__(bundle, target, threads)
-        with _whole_gpu, on_card():
+        with _whole_gpu, on_gpu():
             self._runner = Runner(lambda stream: self.load(bundle, target, stream))
         self._close = weakref.finalize(self, self._runner.close)  # a pipeline that is dropped gives its memory back
         self._close.atexit = False
@@ -207,13 +207,13 @@ class GpuBackend(Backend):
         return ("bf16", "fp16", "fp32") if capability(gpu_arch) >= 80 else ("fp16", "fp32")
 
     def run(self, stage: Stage, inputs: Arrays) -> Arrays:
-        with reporting(self.support.library, f"run the {stage}"), on_card():
+        with reporting(self.support.library, f"run the {stage}"), on_gpu():
             return self._runner.run(stage, inputs)
 
     def sample(
         self, inputs: Arrays, timeline: np.ndarray, coefficients: np.ndarray, after: Callable[[int], None] | None
     ) -> np.ndarray:
-        with on_card():
+        with on_gpu():
             return self._runner.sample(inputs, {"time": timeline, "coefficients": coefficients}, after)
 
     def close(self) -> None:

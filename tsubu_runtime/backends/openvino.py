@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tsubu_runtime import forks, libraries
-from tsubu_runtime.backends import Arrays, Backend, Support
+from tsubu_runtime.backends import Arrays, Backend, Support, libraries
 from tsubu_runtime.backends.openvino_step import Step, infer
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.cores import allowed_cores
-from tsubu_runtime.failures import reporting
-from tsubu_runtime.manifest import PATCH, STAGES, Stage, Target
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import PATCH, STAGES, Stage, Target
+from tsubu_runtime.process import forks
+from tsubu_runtime.process.cores import allowed_cores
+from tsubu_runtime.process.failures import reporting
 
 
 class OpenVino(Backend):

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tsubu_runtime import libraries
-from tsubu_runtime.backends import Arrays
-from tsubu_runtime.bundle import Bundle
-from tsubu_runtime.failures import reporting
+from tsubu_runtime.backends import Arrays, libraries
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.process.failures import reporting
 
 
 def session_options(threads: int) -> Any:

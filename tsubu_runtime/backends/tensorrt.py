@@ -14,15 +14,14 @@ import filelock
 import numpy as np
 import platformdirs
 
-from tsubu_runtime import libraries
-from tsubu_runtime.backends import Support
-from tsubu_runtime.backends.device import capability, find_card
-from tsubu_runtime.backends.gpu import Addresses, Call, GpuBackend, Library, Tensor
-from tsubu_runtime.bundle import Bundle
+from tsubu_runtime.backends import Support, libraries
+from tsubu_runtime.backends.device import capability, find_gpu
+from tsubu_runtime.backends.gpu import Addresses, GpuBackend, Launch, Library, Tensor
+from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import STAGES, Stage, Target, Toolchain
+from tsubu_runtime.bundle.remedies import build_here
 from tsubu_runtime.errors import BackendError
-from tsubu_runtime.interrupts import deferred_interrupt
-from tsubu_runtime.manifest import STAGES, Engine, Stage, Target
-from tsubu_runtime.remedies import build_here
+from tsubu_runtime.process.interrupts import deferred_interrupt
 
 RTX = libraries.TENSORRTS["tensorrt_rtx"]
 _TUNED = ("step", "decoder")
@@ -53,10 +52,10 @@ def failure(doing: str, remedy: str = "`tsubu-export doctor` checks the install"
     return BackendError(f"TensorRT can't {doing}: {said}. {remedy}")
 
 
-def engine_for(gpu_arch: str) -> Engine:
+def toolchain_for(gpu_arch: str) -> Toolchain:
     """What the installed library makes, and loads, for that architecture."""
     trt = libraries.tensorrt()
-    engine = Engine(library=libraries.TENSORRTS[trt.__name__], version=trt.__version__, gpu_arch=gpu_arch)
+    engine = Toolchain(library=libraries.TENSORRTS[trt.__name__], version=trt.__version__, gpu_arch=gpu_arch)
     if engine.library == RTX:
         known = [name.lower() for name in trt.ComputeCapability.__members__ if re.fullmatch(r"SM\d+", name)]
         known = [arch for arch in known if capability(arch) >= 80]  # on Turing it lacks the encoder's FP32 products
@@ -76,15 +75,15 @@ class TensorRt(GpuBackend):
     @classmethod
     def detect(cls) -> Support:
         libraries.tensorrt()  # first, since its remedy installs all that this back end needs
-        card = find_card()
-        engine = engine_for(card.arch)
+        gpu = find_gpu()
+        engine = toolchain_for(gpu.arch)
         library = f"{engine.library} {engine.version}"
         if majors := libraries.cuda_majors(libraries.tensorrt().__name__):
-            card.require_cuda(min(majors), library)
-        return Support(library, card.name, cls.precisions_on(card.arch), card.arch)
+            gpu.require_cuda(min(majors), library)
+        return Support(library, gpu.name, cls.precisions_on(gpu.arch), gpu.arch)
 
     def load(self, bundle: Bundle, target: Target, stream: int) -> Library:
-        built, here = target.engine, engine_for(self.support.gpu_arch or "")
+        built, here = target.engine, toolchain_for(self.support.gpu_arch or "")
         rebuild = build_here(bundle.folder, bundle.manifest, self.name)
         if built != here:
             origin = f"{built.library} {built.version} on {built.gpu_arch}" if built else "an unnamed library"
@@ -100,7 +99,7 @@ class _Kernels:
     """TensorRT-RTX compiles an engine's kernels on the user's GPU. This keeps them for the next process."""
 
     def __init__(self, config: Any, identity: str) -> None:
-        name = hashlib.sha256(f"{identity} {find_card()}".encode()).hexdigest()[:32]
+        name = hashlib.sha256(f"{identity} {find_gpu()}".encode()).hexdigest()[:32]
         self._path = platformdirs.user_cache_path("tsubu") / "kernels" / name
         self._cache, self._saved = config.create_runtime_cache(), 0
         self._shapes: set[Hashable] = set()
@@ -154,7 +153,7 @@ class _Engine:
             self._kernels = _Kernels(self._settings, identity)
 
     @deferred_interrupt()
-    def prepare(self, inputs: dict[str, Tensor], stream: int) -> Call:
+    def prepare(self, inputs: dict[str, Tensor], stream: int) -> Launch:
         stage, context = self._stage, self._context()
         if not all(context.raw.set_input_shape(name, tensor.shape) for name, tensor in inputs.items()):
             raise failure(f"run the {stage} engine at this shape", self._rebuild)
@@ -174,7 +173,7 @@ class _Engine:
             if self._kernels:
                 self._kernels.save(tuple(inputs.values()) if stage in _TUNED else ())
 
-        return Call(outputs, scratch, enqueue, lambda: not self._kernels or context.raw.is_stream_capturable(stream))
+        return Launch(outputs, scratch, enqueue, lambda: not self._kernels or context.raw.is_stream_capturable(stream))
 
     def _context(self) -> _Context:
         if self._shared:
@@ -224,7 +223,7 @@ class _Engines(Library):
             self.close()
             raise
 
-    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Call:
+    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Launch:
         return self._engines[stage].prepare(inputs, self._stream)
 
     def close(self) -> None:

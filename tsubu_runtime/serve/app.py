@@ -12,11 +12,11 @@ from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 
 from tsubu_runtime import __version__
-from tsubu_runtime.jobs import format_sizes
-from tsubu_runtime.manifest import MANIFEST
+from tsubu_runtime.bundle.manifest import MANIFEST
+from tsubu_runtime.request.jobs import format_sizes
 from tsubu_runtime.serve import errors, images, links
 from tsubu_runtime.serve.errors import Refusal
-from tsubu_runtime.serve.middleware import ASSETS, CLIENT_LEFT, GENERATIONS, Guard, Record
+from tsubu_runtime.serve.middleware import ASSETS, CLIENT_LEFT, GENERATIONS, Guard, Metering
 from tsubu_runtime.serve.schema import ErrorResponse, ImageRequest, ImageResponse, Model, ModelList
 from tsubu_runtime.serve.service import Service, api_key
 
@@ -36,7 +36,7 @@ def create_app(service: Service) -> FastAPI:
     )
     errors.install(app)
     app.add_middleware(Guard, key=api_key(), allow_anonymous=service.settings.allow_anonymous)
-    app.add_middleware(Record, metrics=service.metrics)
+    app.add_middleware(Metering, metrics=service.metrics)
     keyed = [Depends(HTTPBearer(auto_error=False))]  # for the docs; `Guard` checks the key
     page = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     model = Model(

@@ -1,6 +1,6 @@
 """`tsubu-serve`."""
 
-from tsubu_runtime.interrupts import exit_on_interrupt
+from tsubu_runtime.process.interrupts import exit_on_interrupt
 
 with exit_on_interrupt():
     import logging
@@ -9,8 +9,9 @@ with exit_on_interrupt():
 
     import typer
 
-    from tsubu_runtime import console, libraries
+    from tsubu_runtime.backends import libraries
     from tsubu_runtime.batching import MAX_QUEUE
+    from tsubu_runtime.cli import console
     from tsubu_runtime.pipeline import Pipeline
 
 app = console.make_app()

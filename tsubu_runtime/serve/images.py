@@ -12,8 +12,8 @@ from PIL import Image
 
 from tsubu_runtime import png
 from tsubu_runtime.batching import Unavailable
-from tsubu_runtime.jobs import Job, Planner, format_sizes
-from tsubu_runtime.manifest import Size
+from tsubu_runtime.bundle.manifest import Size
+from tsubu_runtime.request.jobs import Job, Planner, format_sizes
 from tsubu_runtime.serve import links, sizes
 from tsubu_runtime.serve.errors import Refusal
 from tsubu_runtime.serve.schema import ImageRequest, ImageResponse, Picture

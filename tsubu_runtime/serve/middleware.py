@@ -101,7 +101,7 @@ def _check_length(length: int) -> None:
 
 
 @dataclass(frozen=True)
-class Record:
+class Metering:
     """Gives each response an id, and counts and logs those for pictures. Nothing that a client wrote is logged."""
 
     app: ASGIApp

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tsubu_runtime.batching import MAX_QUEUE, Batcher, Unavailable
-from tsubu_runtime.bundle import Bundle, find_bundle
-from tsubu_runtime.jobs import Job, Planner
+from tsubu_runtime.bundle.folder import Bundle, find_bundle
 from tsubu_runtime.pipeline import Output, Pipeline
+from tsubu_runtime.request.jobs import Job, Planner
 from tsubu_runtime.serve import links
 from tsubu_runtime.serve.metrics import Metrics
 

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tsubu_runtime import png
+from tsubu_runtime.bundle.manifest import Size
 from tsubu_runtime.errors import RequestError
-from tsubu_runtime.jobs import format_sizes, parse_size
-from tsubu_runtime.manifest import Size
+from tsubu_runtime.request.jobs import format_sizes, parse_size
 from tsubu_runtime.serve.errors import Refusal
 
 MAX_SIDE = 2048  # admits each of OpenAI's standard sizes

@@ -1,0 +1,20 @@
+"""`tsubu-export`."""
+
+from tsubu_export.cli import bench, build, doctor, inspect, onnx, verify
+from tsubu_runtime.cli import console
+
+app = console.make_app()
+app.info.no_args_is_help = False
+
+
+@app.callback()
+def _options(version: console.Version = False) -> None:
+    """Turns a tsubuDiT release into verified engines."""
+
+
+app.command()(build.build)
+app.command()(verify.verify)
+app.command()(inspect.inspect)
+app.command()(bench.bench)
+app.command()(onnx.onnx)
+app.command()(doctor.doctor)

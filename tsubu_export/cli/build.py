@@ -1,0 +1,54 @@
+"""`tsubu-export build`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from tsubu_export.cli import shared
+from tsubu_export.cli.release_flags import ReleaseFlags, with_release_flags
+
+
+@with_release_flags
+def build(
+    release: ReleaseFlags,
+    backend: Annotated[
+        Literal["auto", "tensorrt", "cuda", "openvino", "cpu"],
+        typer.Option(help="auto takes the first of these that passes the check here."),
+    ] = "auto",
+    precision: Annotated[
+        Literal["auto", "fp32", "fp16", "bf16"], typer.Option(help="auto takes the fastest that passes the check.")
+    ] = "auto",
+    max_batch: Annotated[int, typer.Option(help="The most pictures that share one engine call.")] = 8,
+    gpu_arch: Annotated[str | None, typer.Option(help="Build for another machine's GPU, such as sm89.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Default: engines/<model>.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace the bundle of another model in --out.")] = False,
+    threads: shared.Threads = None,
+) -> None:
+    """Builds a bundle, checks it against PyTorch and publishes it."""
+    shared.require_export_extra()
+    out = out or Path("engines", release.model)
+    with shared.progress() as report:
+        from tsubu_export.bundling import build as building
+
+        shared.limit_pytorch(threads)
+        options = building.BuildOptions(
+            release.options(), out, backend, precision, max_batch, gpu_arch, replace, threads
+        )
+        manifest = building.build(options, report)
+        report("Published")
+    target = manifest.targets[0]
+    state = f"verified on {target.verified_on[0]}" if target.verified_on else "unverified until its first load"
+    buckets = len(manifest.buckets)
+    typer.echo(f"{out}: {release.model} for {target.backend} {target.precision}, {buckets} buckets, {state}")
+    typer.echo(_summary(manifest.model.proof or {}))
+    typer.echo(f'Run it with: tsubu-run "your prompt" --engines {shlex.quote(str(out))}')
+
+
+def _summary(proof: dict[str, Any]) -> str:
+    if proof["status"] != "proven":
+        return f"Nothing proves that the weights are read rightly: {proof['reason']}"
+    return "The weights denoise as read: their loss is {loss}, against {loss_with_no_network} with no network".format(
+        **proof
+    )

@@ -1,1 +1,0 @@
-"""The subcommands of `tsubu-export`. They import PyTorch only once they run."""

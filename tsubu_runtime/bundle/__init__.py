@@ -1,0 +1,1 @@
+"""A bundle on disk: its manifest, its checked files and its tokenizer."""

@@ -1,0 +1,84 @@
+"""A bundle's files, which someone may overwrite, cut short or delete at any time.
+
+So none is mapped into memory, and what is read after the checksum was taken is checked again.
+"""
+
+import errno
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from tsubu_runtime.bundle.manifest import File
+from tsubu_runtime.bundle.remedies import FOR_ERRNO, MEND
+from tsubu_runtime.errors import BundleError
+
+_BLOCK = 2**16
+
+
+class CheckedFile:
+    """A file as it was when its checksum held."""
+
+    def __init__(self, path: Path, expected: File) -> None:
+        self.path = path
+        self.block_sums: list[int] = []
+        whole = xxhash.xxh3_128()
+        with _reading(path):
+            self._stamp = _stamp(path)
+            if (size := path.stat().st_size) != expected.size:
+                raise BundleError(f"{path} is damaged: it has {size} bytes, not {expected.size}; {MEND}")
+            with path.open("rb") as stream:
+                while block := stream.read(_BLOCK):
+                    whole.update(block)
+                    self.block_sums.append(xxhash.xxh3_64_intdigest(block))
+        if whole.hexdigest() != expected.xxh3:
+            raise BundleError(f"{path} is damaged: its checksum differs from the manifest's; {MEND}")
+
+    def touched(self) -> bool:
+        try:
+            return _stamp(self.path) != self._stamp
+        except OSError:
+            return True
+
+    def changed(self) -> BundleError:
+        return BundleError(f"{self.path} has changed since it was opened; open the bundle again once it is whole")
+
+
+class Reader:
+    """Keeps its file open, so it outlives a deletion or a rebuild. It is for one thread at a time."""
+
+    def __init__(self, file: CheckedFile) -> None:
+        self._file = file
+        with _reading(file.path):
+            self._stream = file.path.open("rb", buffering=0)
+        weakref.finalize(self, self._stream.close)
+
+    def read(self, offset: int, dtype: np.dtype, count: int) -> np.ndarray:
+        """Read-only, and exactly the values that were checked."""
+        end, blocks = offset + count * dtype.itemsize, []
+        for index in range(offset // _BLOCK, -(-end // _BLOCK)):
+            with _reading(self._file.path):
+                self._stream.seek(index * _BLOCK)
+                block = self._stream.read(_BLOCK)
+            if xxhash.xxh3_64_intdigest(block) != self._file.block_sums[index]:
+                raise self._file.changed()
+            blocks.append(block[max(offset - index * _BLOCK, 0) : end - index * _BLOCK])
+        return np.frombuffer(b"".join(blocks), dtype)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Any write changes it, also one that puts the old modification time back."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = FOR_ERRNO[errno.EMFILE] if error.errno == errno.EMFILE else MEND
+        raise BundleError(f"{path} can't be read ({error.strerror}); {remedy}") from error

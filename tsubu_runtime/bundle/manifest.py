@@ -1,0 +1,199 @@
+"""The schema of a bundle's `manifest.json`. The export side writes it; both runtimes read it."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+
+MANIFEST = "manifest.json"
+KIND = "tsubu-bundle"
+FORMAT = 1
+MAX_TOKENS = 96
+PATCH = 32  # pixels on each side of one DiT token
+
+Stage = Literal["encoder", "conditioner", "step", "decoder"]
+BackendName = Literal["tensorrt", "cuda", "openvino", "cpu"]
+Precision = Literal["fp32", "fp16", "bf16"]
+SizeRounding = Literal["float64", "float32", "float16", "bfloat16"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
+
+MAX_BYTES = 2**20
+"""Of the manifest's file. That of a real bundle has under a tenth of this."""
+
+# The upper ends are those of the C++ runtime's types.
+PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63)]
+
+Size = tuple[PositiveInt, PositiveInt]
+"""(width, height) in pixels."""
+
+BundlePath = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9][A-Za-z0-9._-]*)*$")]
+"""No component starts with a dot or a slash, so a path can't leave the bundle."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class File(Record):
+    size: NonNegativeInt
+    xxh3: str
+
+
+class Table(Record):
+    """A little-endian, row-major array inside a file."""
+
+    file: BundlePath
+    offset: NonNegativeInt
+    dtype: Literal["float32", "bfloat16", "int32"]
+    shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=8), FailFast()]
+
+    def require(self, name: str, dtype: str, *shape: int) -> None:
+        """An axis of -1 may have any length."""
+        fits = len(shape) == len(self.shape) and all(n in (-1, m) for n, m in zip(shape, self.shape, strict=True))
+        if self.dtype != dtype or not fits:
+            raise ValueError(f"the type or shape of {name} doesn't fit")
+
+
+class Sampler(Record):
+    """The schedule for n steps is `rows[starts[n]:starts[n + 1]]`."""
+
+    label: str
+    rows: Table
+    starts: Table
+
+    @model_validator(mode="after")
+    def _tables_fit(self) -> Self:
+        self.rows.require("rows", "float32", -1, 7)
+        self.starts.require("starts", "int32", -1)
+        return self
+
+
+class Bucket(Record):
+    width: PositiveInt
+    height: PositiveInt
+    cos: Table
+    sin: Table
+
+    @model_validator(mode="after")
+    def _tables_fit(self) -> Self:
+        if self.width % PATCH or self.height % PATCH:
+            raise ValueError(f"its sides must be multiples of {PATCH}")
+        self.cos.require("cos", "float32", 1, 1, self.width * self.height // PATCH**2, -1)
+        self.sin.require("sin", "float32", *self.cos.shape)
+        return self
+
+
+class Limits(Record):
+    max_batch: Annotated[int, Field(ge=1, le=2**16)]
+    min_steps: PositiveInt = 2
+    max_steps: Annotated[int, Field(ge=1, le=2**14)] = 250
+    max_guidance: float = 100.0
+    max_prompt_characters: Annotated[int, Field(ge=1, le=2**24)] = 20_000
+    max_images: Annotated[int, Field(ge=1, le=2**16)] = 10_000
+    max_original_side: PositiveInt = 65_536
+
+
+class Toolchain(Record):
+    """What a TensorRT engine was built with, and for."""
+
+    library: str
+    version: str
+    gpu_arch: str
+
+
+class Target(Record):
+    """One way to run the bundle."""
+
+    backend: BackendName
+    precision: Precision
+    stages: dict[Stage, Annotated[tuple[BundlePath, ...], FailFast()]]
+    """The file to load, then the files that it refers to."""
+    engine: Toolchain | None = None
+    verified_on: Annotated[tuple[str, ...], FailFast()] = ()
+    """Fingerprints under which the build checked it. Anywhere else the runtime checks the probes first."""
+
+
+class Probe(Record):
+    """One run of one stage in FP32 PyTorch."""
+
+    stage: Stage
+    label: str
+    inputs: dict[str, Table]
+    outputs: dict[str, Table]
+    limits: dict[Precision, dict[str, float]]
+    """The largest relative L2 distance allowed for each output."""
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        if not all(name in self.limits and self.limits[name].keys() <= self.outputs.keys() for name in PRECISIONS):
+            raise ValueError("it needs limits for each precision, and an output for each limit")
+        return self
+
+
+class Call(Record):
+    """One picture's way from its text to the sampler's final state, in FP32 PyTorch."""
+
+    prompt: str
+    negative_prompt: str
+    size: Size
+    original_size: Size
+    crop_left: NonNegativeInt
+    steps: PositiveInt
+    sampler: str
+    guidance: float
+    seed: NonNegativeInt
+    patches: Table
+    """The final state, [H/32 * W/32, 128]."""
+    limits: dict[Precision, float]
+
+
+class Model(Record):
+    name: str
+    snapshot: int
+    hash: str
+    digests: dict[str, str]
+    source: dict[str, Any]
+    """Where the build found the release. Only `verify` and `bench` go back there."""
+    proof: dict[str, Any] | None = None
+    """The evidence that the weights were read rightly, or why there is none."""
+    reading: BundlePath | None = None
+    """The file that says how they were read."""
+
+
+class Manifest(Record):
+    kind: Literal["tsubu-bundle"] = "tsubu-bundle"
+    format: Literal[1] = 1
+    model: Model
+    limits: Limits
+    tokenizer: BundlePath
+    eos_id: NonNegativeInt
+    embeddings: Table
+    empty_hidden: Table
+    boundary_mean: Table
+    buckets: Annotated[tuple[Bucket, ...], Field(min_length=1), FailFast()]
+    """The first is the default."""
+    samplers: dict[str, Sampler]
+    size_rounding: SizeRounding = "float64"
+    targets: Annotated[tuple[Target, ...], Field(min_length=1), FailFast()]
+    """Fastest first."""
+    probes: Annotated[tuple[Probe, ...], Field(min_length=1), FailFast()]
+    calls: Annotated[tuple[Call, ...], FailFast()] = ()
+    files: dict[BundlePath, File]
+
+    @model_validator(mode="after")
+    def _has_every_stage(self) -> Self:
+        for target in self.targets:
+            if not all(target.stages.get(stage) for stage in STAGES):
+                raise ValueError(f"the {target.backend} target lacks a stage")
+        return self
+
+    @model_validator(mode="after")
+    def _tables_fit(self) -> Self:
+        self.embeddings.require("embeddings", "bfloat16", -1, -1)
+        self.empty_hidden.require("empty_hidden", "float32", 1, self.embeddings.shape[1])
+        self.boundary_mean.require("boundary_mean", "float32", -1)
+        if self.eos_id >= self.embeddings.shape[0]:
+            raise ValueError("eos_id has no embedding")
+        return self

@@ -1,0 +1,1 @@
+"""What the operating system does to a process: cores, forks, signals, memory and paths."""

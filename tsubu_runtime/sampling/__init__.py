@@ -1,0 +1,1 @@
+"""From jobs to pixels, on a back end that has passed its check."""
