@@ -66,9 +66,9 @@ def write_constants(destination: Staging, models: Models, sizes: Sequence[Size],
         return Bucket(width=width, height=height, cos=tables.add(rope["cos"]), sin=tables.add(rope["sin"]))
 
     def sampler(name: str, label: str) -> Sampler:
-        schedules = [schedules.schedule(name, steps) for steps in range(limits.min_steps, limits.max_steps + 1)]
-        starts = np.cumsum([0] * (limits.min_steps + 1) + [len(rows) for rows in schedules], dtype=np.int32)
-        return Sampler(label=label, rows=tables.add(np.concatenate(schedules)), starts=tables.add(starts))
+        each = [schedules.schedule(name, steps) for steps in range(limits.min_steps, limits.max_steps + 1)]
+        starts = np.cumsum([0] * (limits.min_steps + 1) + [len(rows) for rows in each], dtype=np.int32)
+        return Sampler(label=label, rows=tables.add(np.concatenate(each)), starts=tables.add(starts))
 
     return {
         "boundary_mean": tables.add(models.boundary_mean),
