@@ -11,7 +11,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -99,23 +100,23 @@ def profile(folder: str, name: str) -> dict[str, Any]:
         torch.cuda.init()  # fails on a CPU build, whose profiler would see nothing
     with profiler.profile():  # CUPTI has to start before the graphs are recorded
         pass
-    bundle, result = Bundle(folder), {}
+    bundle = Bundle(folder)
     backend = backend_class(find_target(bundle, name).backend)(bundle, find_target(bundle, name))
-    sample = backend.sample
+    workspace, spans = backend.workspace, list[Span]()
 
-    def traced(inputs: Any, timeline: Any, *others: Any) -> Any:
-        with profiler.profile() as trace:
-            state = sample(inputs, timeline, *others)
+    @contextmanager
+    def traced(tensors: Any) -> Iterator[Any]:
+        with profiler.profile() as trace, workspace(tensors) as opened:
+            yield opened
         events = [e for e in trace.events() or () if e.device_type == torch.autograd.DeviceType.CUDA]
         inside = [e for e in events if "HtoD" not in e.name and "DtoH" not in e.name]  # those bracket the loop
-        result.update(summarise([(e.name, e.time_range.start, e.time_range.end) for e in inside], len(timeline)))
-        return state
+        spans.extend((e.name, e.time_range.start, e.time_range.end) for e in inside)
 
     with Pipeline(bundle, backend) as pipe:
         timings = [pipe(PROMPT).timings for _ in range(3)][-1]
-        vars(backend)["sample"] = traced
-        pipe(PROMPT)
-    return {"seconds_unprofiled": timings} | result
+        vars(backend)["workspace"] = traced
+        (evaluations,) = pipe(PROMPT).evaluations
+    return {"seconds_unprofiled": timings, "evaluations": evaluations} | summarise(spans, evaluations)
 
 
 def try_rtx() -> str:

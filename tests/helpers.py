@@ -34,7 +34,7 @@ def edit_manifest(folder, change):
 
 def stage_files(folder, stage, backend="cpu"):
     """The graph, then its weights."""
-    return [folder / name for name in find_target(Bundle(folder), backend).stages[stage]]
+    return [folder / name for name in find_target(Bundle(folder), backend).stages[stage].files]
 
 
 def poison(folder, stage, backend):

@@ -41,6 +41,7 @@ class _Request:
     size: int
     queued_at: float = field(default_factory=time.perf_counter)
     images: dict[int, Any] = field(default_factory=dict)
+    evaluations: dict[int, int] = field(default_factory=dict)
     timings: Counter[str] = field(default_factory=Counter)
     outcome: Future[None] = field(default_factory=Future)
     """Never marked as running, so that the caller can cancel it at any time."""
@@ -111,6 +112,7 @@ class Batcher:
         seed: int | None = None,
         num_images_per_prompt: int = 1,
         sampler: str = "heun",
+        tolerance: float | None = None,
         original_size: tuple[int, int] | None = None,
         crops_coords_top_left: tuple[int, int] = (0, 0),
         latents: np.ndarray | None = None,
@@ -129,6 +131,7 @@ class Batcher:
             seed=seed,
             num_images_per_prompt=num_images_per_prompt,
             sampler=sampler,
+            tolerance=tolerance,
             original_size=original_size,
             crops_coords_top_left=crops_coords_top_left,
             latents=latents,
@@ -149,8 +152,9 @@ class Batcher:
             request.outcome.cancel()
             self._forget(lambda picture: picture.request is request)
         images = [request.images[index] for index in range(len(jobs))]
+        evaluations = [request.evaluations[index] for index in range(len(jobs))]
         timings = {"queue": time.perf_counter() - request.queued_at - request.timings.total(), **request.timings}
-        return Output(images if output_type == "pil" else np.stack(images), jobs, timings)
+        return Output(images if output_type == "pil" else np.stack(images), jobs, timings, evaluations)
 
     async def aclose(self) -> None:
         """Refuses new work, and waits for what was accepted. The pipeline stays open."""
@@ -231,7 +235,8 @@ class Batcher:
     def _deliver(self, batch: list[_Picture], requests: list[_Request], output: Output) -> None:
         self._failures, self._batch_seconds = 0, sum(output.timings.values())
         self._forget(batch.__contains__)
-        for picture, image in zip(batch, output.images, strict=True):
+        for picture, image, count in zip(batch, output.images, output.evaluations, strict=True):
+            picture.request.evaluations[picture.index] = count
             picture.request.images[picture.index] = image
         for request in requests:
             request.timings.update(output.timings)

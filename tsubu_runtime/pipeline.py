@@ -15,13 +15,13 @@ import numpy as np
 from tsubu_runtime import png
 from tsubu_runtime.backends import Backend
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import MAX_TOKENS, Stage
+from tsubu_runtime.bundle.manifest import MAX_TOKENS
 from tsubu_runtime.errors import BackendError, Cancelled, RequestError
 from tsubu_runtime.process import forks
 from tsubu_runtime.process.failures import reporting_memory, suggesting_fewer
 from tsubu_runtime.request.jobs import Job, Planner, shown, whole_number
 from tsubu_runtime.request.signatures import refuses_other_arguments, require_callback
-from tsubu_runtime.sampling.rows import Rows, from_patches
+from tsubu_runtime.sampling.rows import from_patches
 from tsubu_runtime.sampling.selection import choose_backend
 from tsubu_runtime.sampling.stages import Encoded, Stages
 
@@ -30,6 +30,8 @@ Callback = Callable[[int, int], object]
 """Called with the steps done and the total. Returning False cancels."""
 
 MAX_THREADS = 1024
+PHASES = ("encoder", "conditioner", "step", "decoder")
+"""The keys of an output's timings."""
 
 logger = logging.getLogger("tsubu")
 
@@ -41,6 +43,8 @@ class Output:
     jobs: list[Job]
     timings: dict[str, float]
     """Seconds spent in each stage."""
+    evaluations: list[int]
+    """For each image, how often the guided network ran."""
 
     @property
     def seeds(self) -> list[int]:
@@ -95,6 +99,7 @@ class Pipeline:
         seed: int | None = None,
         num_images_per_prompt: int = 1,
         sampler: str = "heun",
+        tolerance: float | None = None,
         original_size: tuple[int, int] | None = None,
         crops_coords_top_left: tuple[int, int] = (0, 0),
         latents: np.ndarray | None = None,
@@ -112,6 +117,7 @@ class Pipeline:
             seed=seed,
             num_images_per_prompt=num_images_per_prompt,
             sampler=sampler,
+            tolerance=tolerance,
             original_size=original_size,
             crops_coords_top_left=crops_coords_top_left,
             latents=latents,
@@ -137,8 +143,9 @@ class Pipeline:
         outputs = list(self.stream(jobs, output_type, after_step if callback else None))
         images = [image for output in outputs for image in output.images]
         timings = {stage: sum(output.timings[stage] for output in outputs) for stage in outputs[0].timings}
+        evaluations = [count for output in outputs for count in output.evaluations]
         with suggesting_fewer(len(jobs)), reporting_memory():
-            return Output(images if output_type == "pil" else np.stack(images), jobs, timings)
+            return Output(images if output_type == "pil" else np.stack(images), jobs, timings, evaluations)
 
     @refuses_other_arguments
     def stream(
@@ -149,22 +156,23 @@ class Pipeline:
         require_callback("after_step", after_step)
         encoded: Encoded = {}
         for batch in self._batches(self.own(jobs)):
-            clock, rows = _Clock(), Rows.of(batch)
+            clock = _Clock()
             with suggesting_fewer(len(batch)), reporting_memory(), self._turn() as stages:
                 with clock("encoder"):
-                    encoded = stages.encode(rows.texts, encoded)
+                    encoded = stages.encode(batch, encoded)
                 with clock("conditioner"):
-                    conditions = stages.condition(batch[0], rows, encoded)
+                    conditions = stages.condition(batch, encoded)
                 with clock("step"):
-                    patches = stages.sample(batch, conditions, after_step)
+                    samples = stages.sample(batch, conditions, after_step)
                 with clock("decoder"):
+                    patches = samples.patches
                     arrays = from_patches(patches) if output_type == "latent" else list(map(stages.decode, patches))
             with suggesting_fewer(len(batch)), reporting_memory():
                 if output_type == "pil":
                     images: Any = [png.to_image(a, self.parameters(job)) for a, job in zip(arrays, batch, strict=True)]
                 else:
                     images = np.asarray(arrays)
-            yield Output(images, batch, dict(clock.seconds))
+            yield Output(images, batch, dict(clock.seconds), samples.evaluations)
 
     def own(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Passes on jobs that this bundle can run, and refuses anything else."""
@@ -178,7 +186,7 @@ class Pipeline:
     def parameters(self, job: Job) -> str:
         """The text that a job's PNG carries."""
         self.plan.check(job)
-        return png.parameters(job, self.manifest)
+        return png.parameters(job, self.manifest, self.backend, self.precision)
 
     @property
     def inherited(self) -> bool:
@@ -191,7 +199,7 @@ class Pipeline:
             raise BackendError(f"this pipeline was opened before the process forked; {forks.REMEDY}")
 
     def close(self) -> None:
-        """Waits for the batch in progress, then frees the engines."""
+        """Waits for the batch in progress, then frees the back end."""
         if self.inherited:
             return
         with self._exclusive():
@@ -240,7 +248,7 @@ class _Clock:
         self.seconds: dict[str, float] = {}
 
     @contextmanager
-    def __call__(self, stage: Stage) -> Iterator[None]:
+    def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.seconds[stage] = time.perf_counter() - start
+        self.seconds[phase] = time.perf_counter() - start

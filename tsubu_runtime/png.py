@@ -15,7 +15,7 @@ from tsubu_runtime.request.jobs import Job
 _NEGATIVE = "Negative prompt:"
 
 
-def parameters(job: Job, manifest: Manifest) -> str:
+def parameters(job: Job, manifest: Manifest, backend: str, precision: str) -> str:
     framing = job.framing
     fields = {
         "Steps": job.steps,
@@ -25,9 +25,15 @@ def parameters(job: Job, manifest: Manifest) -> str:
         "Size": f"{framing.width}x{framing.height}",
         "Model hash": manifest.model.hash,
         "Model": manifest.model.name,
+        "Snapshot": manifest.model.snapshot,
+        "Backend": backend,
+        "Precision": precision,
+        "Tolerance": job.tolerance,
     }
     if job.latent is not None:
         del fields["Seed"]
+    if job.first_step:
+        fields["First step"] = job.first_step
     if (framing.original_width, framing.original_height) != (framing.width, framing.height):
         fields["Original size"] = f"{framing.original_width}x{framing.original_height}"
         fields |= {"Crop top": framing.top, "Crop left": framing.left}

@@ -27,7 +27,7 @@ class Driver:
     def __init__(self, arch=89, version=13000):
         self.arch, self.version, self.capacity = arch, version, 1 << 30
         self.calls, self.blocks, self.graphs, self.streams = Counter(), {}, {}, {}
-        self.evaluations = 0
+        self.evaluations, self.pinned = 0, {}
         """Steps that have really run."""
         self._ids, self._thread, self._events, self._recording = itertools.count(1), threading.local(), {}, {}
 
@@ -95,6 +95,14 @@ class Driver:
     def _MemFree(self, address):
         del self.blocks[address]
 
+    def _MemHostAlloc(self, size, flags):
+        block = np.full(size, 255, np.uint8)
+        self.pinned[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def _MemFreeHost(self, address):
+        del self.pinned[address]
+
     def _MemGetInfo(self):
         return self.capacity - sum(map(len, self.blocks.values())), self.capacity
 
@@ -105,6 +113,8 @@ class Driver:
 
     def _MemcpyDtoHAsync(self, to, source, size, stream):
         self.enqueue(stream, lambda: ctypes.memmove(to, self.view(source, [size]).ctypes.data, size))
+        if not any(base <= to and to + size <= base + len(block) for base, block in self.pinned.items()):
+            self._StreamSynchronize(stream)  # a copy to pageable memory holds up the host
 
     def _MemcpyDtoDAsync(self, to, source, size, stream):
         self.enqueue(stream, lambda: np.copyto(self.view(to, [size]), self.view(source, [size])))
@@ -166,7 +176,7 @@ def _evaluate(gpu, session, inputs, outputs):
     results = session.run(list(outputs), {name: gpu.view(*place).copy() for name, place in inputs.items()})
     for place, result in zip(outputs.values(), results, strict=True):
         np.copyto(gpu.view(*place), result.reshape(place[1]), casting="no")
-    gpu.evaluations += "state" in inputs
+    gpu.evaluations += "cos" in inputs
 
 
 def _open(path):

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tsubu_export.bundling.store import Part, Report, Staging, Store
 from tsubu_export.bundling.targets import GPU_BACKENDS, Choice, choices
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.graphs.builder import Dialect
+from tsubu_export.graphs.sampler import LOOP
 from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release, ReleaseOptions, open_release
@@ -20,20 +21,23 @@ from tsubu_export.release.buckets import CARDS_COUNT
 from tsubu_export.verify.calls import reference_calls
 from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.run import verify_quickly
+from tsubu_runtime import __version__
+from tsubu_runtime.bundle.contract import Stage
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import STAGES, Limits, Manifest, Model, Size, Stage, Target, Toolchain
+from tsubu_runtime.bundle.manifest import Limits, Manifest, Model, Size, StageFiles, Target, Toolchain
 from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process.paths import expand_home
 from tsubu_runtime.request.jobs import format_sizes, whole_number
 
 LARGEST_BATCH = 64
 logger = logging.getLogger("tsubu")
-StageFiles = dict[Stage, tuple[str, ...]]
 
-_DEPENDS_ON: dict[Stage, tuple[str, ...]] = {
+_DEPENDS_ON: dict[str, tuple[str, ...]] = {
     "encoder": ("encoder",),
     "conditioner": ("dit", "binding", "encoder", "tokenizer"),  # the empty prompt's encoding is built in
     "step": ("dit", "binding", "encoder", "tokenizer"),
+    "start": ("dit", "binding"),
+    "update": ("dit", "binding"),
     "decoder": ("vae",),
 }
 
@@ -144,6 +148,7 @@ class _Builder:
     limits: Limits
     report: Report
     threads: int | None
+    contracts: dict[str, Stage] = field(default_factory=dict)
 
     def publish(self, choice: Choice) -> Manifest:
         manifest = self._manifest(choice)
@@ -203,7 +208,12 @@ class _Builder:
             reading=next(iter(self.proof.files)),
         )
         content: dict[str, Any] = text.content | constants.content | probes.content
-        content["size_rounding"] = models.size_rounding
+        content |= {
+            "size_rounding": models.size_rounding,
+            "stages": self.contracts,
+            "loop": LOOP,
+            "built_by": __version__,
+        }
         return Manifest(model=model, limits=self.limits, targets=targets, files=dict(store.files), **content)
 
     def _targets(self, choice: Choice) -> tuple[Target, ...]:
@@ -224,22 +234,30 @@ class _Builder:
         found += [Target(backend=name, precision="fp32", stages=portable) for name in ("openvino", "cpu")]
         return tuple(target for index, target in enumerate(found) if target not in found[:index])
 
-    def _graphs(self, dialect: Dialect) -> StageFiles:
-        return {stage: self._graph(stage, dialect) for stage in STAGES}
+    def _graphs(self, dialect: Dialect) -> dict[str, StageFiles]:
+        return {
+            stage: self._graph(stage, Dialect() if stage in graphs.SAMPLER_STAGES else dialect)
+            for stage in graphs.STAGES
+        }
 
-    def _graph(self, stage: Stage, dialect: Dialect) -> tuple[str, ...]:
-        def write(to: Staging) -> None:
-            graphs.make_graph(stage, self.models, dialect).save(to.folder / f"{stage}.onnx")
+    def _graph(self, stage: str, dialect: Dialect) -> StageFiles:
+        def write(to: Staging) -> Stage:
+            graph = graphs.make_graph(stage, self.models, dialect)
+            graph.save(to.folder / f"{stage}.onnx")
+            return graph.contract
 
         depends_on = [self.models.release.digests[name] for name in _DEPENDS_ON[stage]]
         doing = f"Exporting the {stage} ({dialect.precision})"
-        return tuple(sorted(self.store.part(f"{stage}-{dialect.name}", depends_on, doing, write).files))
+        part = self.store.part(f"{stage}-{dialect.name}", depends_on, doing, write)
+        self.contracts[stage] = Stage.model_validate(part.content)
+        return StageFiles(files=tuple(sorted(part.files)), precision=dialect.precision)
 
-    def _engine(self, stage: Stage, source: tuple[str, ...], engine: Toolchain) -> tuple[str, ...]:
+    def _engine(self, stage: str, source: StageFiles, engine: Toolchain) -> StageFiles:
         axes = engines.axis_ranges(stage, self.sizes, self.limits)
 
         def write(to: Staging) -> None:
-            engines.build_engine(self.store.folder / source[0], to.folder / f"{stage}.plan", axes, engine)
+            engines.build_engine(self.store.folder / source.files[0], to.folder / f"{stage}.plan", axes, engine)
 
         doing = f"Building the {stage} engine for {engine.gpu_arch}"
-        return tuple(self.store.part(f"{stage}-{engine.gpu_arch}", [source, axes, engine], doing, write).files)
+        part = self.store.part(f"{stage}-{engine.gpu_arch}", [source, axes, engine], doing, write)
+        return StageFiles(files=tuple(part.files), precision=source.precision)

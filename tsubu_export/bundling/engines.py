@@ -6,10 +6,12 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
+from tsubu_export.graphs import schedules
+from tsubu_export.graphs.sampler import LOOP
 from tsubu_runtime.backends import libraries
 from tsubu_runtime.backends.device import find_gpu, on_gpu
 from tsubu_runtime.backends.tensorrt import RTX, error_logger, failure, toolchain_for
-from tsubu_runtime.bundle.manifest import MAX_TOKENS, PATCH, Limits, Size, Stage, Toolchain
+from tsubu_runtime.bundle.manifest import MAX_TOKENS, PATCH, Limits, Size, Toolchain
 from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process.interrupts import deferred_interrupt
 
@@ -17,7 +19,7 @@ Range = tuple[int, int, int]
 """The smallest size of an axis, the one to tune for, and the largest."""
 
 
-def axis_ranges(stage: Stage, sizes: Sequence[Size], limits: Limits) -> dict[str, Range]:
+def axis_ranges(stage: str, sizes: Sequence[Size], limits: Limits) -> dict[str, Range]:
     """By the axis names of the graph's inputs. Engines are tuned for one picture in the first bucket."""
 
     def span(values: list[int]) -> Range:
@@ -30,9 +32,12 @@ def axis_ranges(stage: Stage, sizes: Sequence[Size], limits: Limits) -> dict[str
     if stage == "encoder":
         return text
     text["rows"] = (1, 2, 2 * limits.max_batch)
-    if stage == "conditioner":
-        return text | {"evaluations": (1, 54, 2 * limits.max_steps)}
-    return text | {"images": (1, 1, limits.max_batch), "patches": span([w * h // PATCH**2 for w, h in sizes])}
+    longest = max(len(schedules.schedule(name, limits.max_steps)) for name in schedules.LABELS)
+    return text | {
+        "evaluations": (1, min(len(schedules.schedule("heun", 28)), longest), longest),
+        "images": (1, 1, limits.max_batch),
+        "patches": span([width * height // PATCH**2 for width, height in sizes]),
+    }
 
 
 def toolchain(gpu_arch: str | None) -> Toolchain:
@@ -80,7 +85,7 @@ def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Toolch
             if rtx:
                 config.num_compute_capabilities = 1
                 config.set_compute_capability(getattr(trt.ComputeCapability, engine.gpu_arch.upper()), 0)
-                if graph.stem == "step":  # the builder then refuses an engine that a CUDA graph couldn't record
+                if graph.stem in LOOP.body:  # the builder then refuses an engine that a CUDA graph couldn't record
                     config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             plan.write_bytes(loaders.engine_bytes_from_network((builder, network, parser), config))
         except (PolygraphyException, TypeError) as error:  # TypeError: the bindings could not make a builder

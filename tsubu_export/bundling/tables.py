@@ -103,6 +103,7 @@ def _call(outcome: Outcome, tables: TableFile) -> Call:
         steps=job.steps,
         sampler=job.sampler,
         guidance=job.guidance,
+        tolerance=job.tolerance,
         seed=job.seed,
         patches=tables.add(outcome.patches),
         limits=outcome.limits,

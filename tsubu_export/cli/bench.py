@@ -7,7 +7,7 @@ import typer
 
 from tsubu_export.cli import release_flags, shared
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import STAGES
+from tsubu_runtime.pipeline import PHASES
 from tsubu_runtime.request.jobs import parse_size, whole_number
 
 _PEERS = {"both": ("card", "expert"), "card": ("card",), "expert": ("expert",), "none": ()}
@@ -62,7 +62,7 @@ def bench(
             r.contender,
             f"{r.median:.3f} ({r.fastest:.3f}-{r.slowest:.3f})",
             f"{r.ratio:.2f}",
-            " / ".join(f"{r.stages.get(stage, 0):.3f}" for stage in STAGES),
+            " / ".join(f"{r.stages.get(stage, 0):.3f}" for stage in PHASES),
             f"{r.matrix_share:.0%}",
             f"{r.psnr:.1f}",
             f"{r.peak_bytes / 2**30:.2f}" + ("" if r.gpu_bytes is None else f", GPU {r.gpu_bytes / 2**30:.2f}"),
@@ -70,5 +70,5 @@ def bench(
         ]
         for r in summary["results"]
     ]
-    headings = ["case", "", "seconds", "x pipeline", " / ".join(STAGES), "matrix rate", "dB", "GiB", "cold start"]
+    headings = ["case", "", "seconds", "x pipeline", " / ".join(PHASES), "matrix rate", "dB", "GiB", "cold start"]
     shared.print_table(headings, rows)

@@ -1,17 +1,22 @@
 """The stages as standard ONNX graphs."""
 
-from typing import Literal
-
 from tsubu_export.graphs.builder import Dialect, Graph
 from tsubu_export.graphs.decoder import decoder_graph
 from tsubu_export.graphs.denoiser import EmptyPrompt, conditioner_graph, step_graph
 from tsubu_export.graphs.encoder import encoder_graph
+from tsubu_export.graphs.sampler import start_graph, update_graph
 from tsubu_export.graphs.standalone import dit_graph
 from tsubu_export.reference.models import Models
-from tsubu_runtime.bundle.manifest import Stage
+
+STAGES = ("encoder", "conditioner", "start", "step", "update", "decoder")
+SAMPLER_STAGES = {"start": start_graph, "update": update_graph}
+"""They are FP32 in every target."""
 
 
-def make_graph(name: Stage | Literal["dit"], models: Models, dialect: Dialect) -> Graph:
+def make_graph(name: str, models: Models, dialect: Dialect) -> Graph:
+    """One of `STAGES`, or "dit" for the card's five-input network."""
+    if name in SAMPLER_STAGES:
+        return SAMPLER_STAGES[name](models.boundary_mean, models.release.spec.width, dialect)
     if name == "encoder":
         return encoder_graph(models.encoder, dialect)
     if name == "decoder":
@@ -21,4 +26,4 @@ def make_graph(name: Stage | Literal["dit"], models: Models, dialect: Dialect) -
     empty = EmptyPrompt.of(models.dit, models.empty_hidden)
     if name == "conditioner":
         return conditioner_graph(models.dit, empty, dialect)
-    return step_graph(models.dit, empty, models.boundary_mean, dialect)
+    return step_graph(models.dit, empty, dialect)

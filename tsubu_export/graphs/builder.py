@@ -15,6 +15,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from tsubu_runtime.bundle.contract import Port, Stage
+from tsubu_runtime.bundle.manifest import Precision
+
 BOOL, FLOAT, INT32, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _TYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 Shape = Sequence[int | str]
@@ -24,7 +27,7 @@ Shape = Sequence[int | str]
 class Dialect:
     """How a graph is spelled for its reader. Inputs and outputs are FP32 or INT32 in every dialect."""
 
-    precision: str = "fp32"
+    precision: Precision = "fp32"
     fused: bool = False
     """Opset 23 operators, one kernel each in ONNX Runtime on CUDA. Other readers find the patterns themselves."""
     processor: bool = False
@@ -93,19 +96,33 @@ class Value:
         return self.op("Shape", start=axis, end=axis + 1, dtype=INT64)
 
 
+def _port(shape: Shape, dtype: ir.DataType, indexes: str | None = None) -> Port:
+    return Port(axes=tuple(shape), dtype="int32" if dtype == INT32 else "float32", indexes=indexes)
+
+
 class Graph:
     def __init__(self, name: str, dialect: Dialect) -> None:
         self.dialect = dialect
         self.dtype = _TYPES[dialect.precision]
         self._graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": 23 if dialect.fused else 22})
+        self._inputs: dict[str, Port] = {}
+        self._outputs: dict[str, Port] = {}
+        self.split: str | None = None
         self._small: dict[tuple[Any, ...], Value] = {}
 
-    def input(self, name: str, shape: Shape, dtype: ir.DataType = FLOAT) -> Value:
+    @property
+    def contract(self) -> Stage:
+        """What the manifest declares for it."""
+        return Stage(inputs=self._inputs, outputs=self._outputs, split=self.split)
+
+    def input(self, name: str, shape: Shape, dtype: ir.DataType = FLOAT, indexes: str | None = None) -> Value:
+        self._inputs[name] = _port(shape, dtype, indexes)
         raw = ir.Value(name=name, shape=ir.Shape(shape), type=ir.TensorType(dtype))
         self._graph.inputs.append(raw)
         return Value(self, raw, dtype)
 
     def output(self, name: str, shape: Shape, value: Value, dtype: ir.DataType = FLOAT) -> None:
+        self._outputs[name] = _port(shape, dtype)
         raw = value.to(dtype).raw
         raw.name, raw.shape, raw.type = name, ir.Shape(shape), ir.TensorType(dtype)
         self._graph.outputs.append(raw)

@@ -62,15 +62,12 @@ def conditioner_graph(dit: DiT, empty: EmptyPrompt, dialect: Dialect) -> Graph:
     return graph
 
 
-def step_graph(dit: DiT, empty: EmptyPrompt, boundary_mean: Tensor, dialect: Dialect) -> Graph:
+def step_graph(dit: DiT, empty: EmptyPrompt, dialect: Dialect) -> Graph:
     graph, spec, stack = Graph("step", dialect), dit.spec, pieces.blocks(dit)
-    state_shape: Shape = ["images", "patches", 4 * spec.channels]
-    state, previous = graph.input("state", state_shape), graph.input("previous", state_shape)
-    time, coefficients = graph.input("time", [spec.width]), graph.input("coefficients", [6])
+    state = graph.input("state", ["images", "patches", 4 * spec.channels])
+    time = graph.input("time", ["images", spec.width])
     cos, sin = (graph.input(name, [1, 1, "patches", spec.head_size]) for name in ("cos", "sin"))
-    row_image = graph.input("row_image", ["rows"], INT32)
-    positive, negative = (graph.input(name, ["images"], INT32) for name in ("positive", "negative"))
-    guidance = graph.input("guidance", ["images"]).unsqueeze(1, 2)
+    row_image = graph.input("row_image", ["rows"], INT32, indexes="images")
     context = graph.input("context", ["rows", spec.width])
     memory = [graph.input(name, _memory_shape(dit)).autocast() for name in ("keys", "values")]
     text_bias = graph.input("text_bias", ["prompts", 1, 1, "tokens"])
@@ -80,7 +77,8 @@ def step_graph(dit: DiT, empty: EmptyPrompt, boundary_mean: Tensor, dialect: Dia
     else:
         keys, values = (m.split([spec.heads] * len(stack), axis=1) for m in memory)
     text_bias, read_text = text_bias.autocast(), pieces.read_text_fused if dialect.fused else pieces.read_text
-    text_rows, row_text = graph.input("text_rows", ["prompts"], INT32), graph.input("row_text", ["rows"], INT32)
+    text_rows = graph.input("text_rows", ["prompts"], INT32, indexes="rows")
+    row_text = graph.input("row_text", ["rows"], INT32, indexes="prompts")
     has_text = graph.input("has_text", ["rows"]).unsqueeze(1, 2)
     has_none = has_text * -1 + 1
 
@@ -89,14 +87,9 @@ def step_graph(dit: DiT, empty: EmptyPrompt, boundary_mean: Tensor, dialect: Dia
         return read.take(row_text).float() * has_text + has_none * empty.cross_attention[index]
 
     embedded = pieces.embed_patches(dit, state).take(row_image)
-    rows = pieces.transform(dit, embedded, context + time, cos, sin, cross_attend)
-    unconditional = rows.take(negative)
-    residual = unconditional + guidance * (rows.take(positive) - unconditional)
-
-    of_mean, of_state, of_residual, keep, advance, recall = coefficients.split([1] * 6)
-    velocity = of_mean * boundary_mean.repeat_interleave(4) + of_state * state + of_residual * residual
-    graph.output("next_state", state_shape, keep * state + advance * velocity + recall * previous)
-    graph.output("velocity", state_shape, velocity)
+    residual = pieces.transform(dit, embedded, context + time.take(row_image), cos, sin, cross_attend)
+    graph.output("residual", ["rows", "patches", 4 * spec.channels], residual)
+    graph.split = "rows"
     return graph
 
 

@@ -20,34 +20,40 @@ def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
     return unconditional.float() + scale * (conditional.float() - unconditional.float())
 
 
-def heun(residual: Residual, noise: Tensor, mean: Tensor, steps: int) -> Tensor:
+def heun(
+    residual: Residual, noise: Tensor, mean: Tensor, steps: int, first_step: int = 0, tolerance: float = 0.0
+) -> Tensor:
+    """With a tolerance of 0 it is the card's loop. Any other is for one image at a time."""
     times = torch.linspace(0, 1, steps + 1, device=noise.device)
-    x = noise
-    for index in range(steps):
+    x, standing = noise, None
+    for index in range(first_step, steps):
         start, end = times[index], times[index + 1]
-        slope = velocity(x, start, residual(x, start), mean)
+        slope = velocity(x, start, residual(x, start) if standing is None else standing, mean)
         guess = x + (end - start) * slope
-        # At time 1 the velocity is the state itself.
-        end_slope = guess if index == steps - 1 else velocity(guess, end, residual(guess, end), mean)
-        x = x + (end - start) * (slope + end_slope) / 2
+        if index == steps - 1:  # at time 1 the velocity is the state itself
+            return x + (end - start) * (slope + guess) / 2
+        at_guess = residual(guess, end)
+        x = x + (end - start) * (slope + velocity(guess, end, at_guess, mean)) / 2
+        close = tolerance and (tolerance == 1 or (x - guess).norm() < tolerance * x.norm())
+        standing = at_guess if close else None
     return x
 
 
-def euler(residual: Residual, noise: Tensor, mean: Tensor, steps: int) -> Tensor:
+def euler(residual: Residual, noise: Tensor, mean: Tensor, steps: int, first_step: int = 0) -> Tensor:
     x = noise
-    for time in torch.linspace(0, 1, steps + 1, device=noise.device)[:-1]:
+    for time in torch.linspace(0, 1, steps + 1, device=noise.device)[first_step:-1]:
         x = x + velocity(x, time, residual(x, time), mean) / steps
     return x
 
 
-def multistep(residual: Residual, noise: Tensor, mean: Tensor, steps: int) -> Tensor:
+def multistep(residual: Residual, noise: Tensor, mean: Tensor, steps: int, first_step: int = 0) -> Tensor:
     """Two-step Adams-Bashforth, which ends as Heun does."""
     x, earlier = noise, None
-    for index, time in enumerate(torch.linspace(0, 1, steps + 1, device=noise.device)[:-1]):
+    for index, time in enumerate(torch.linspace(0, 1, steps + 1, device=noise.device)[first_step:-1], first_step):
         slope = velocity(x, time, residual(x, time), mean)
         guess = x + (slope if earlier is None else 1.5 * slope - 0.5 * earlier) / steps
         x, earlier = (x + (slope + guess) / (2 * steps) if index == steps - 1 else guess), slope
     return x
 
 
-SAMPLERS = {"heun": heun, "euler": euler, "multistep": multistep}
+SAMPLERS: dict[str, Callable[..., Tensor]] = {"heun": heun, "euler": euler, "multistep": multistep}

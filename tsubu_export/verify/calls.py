@@ -10,7 +10,6 @@ from torch import Tensor
 from tsubu_export.reference import recipe, sampler
 from tsubu_export.reference.models import Models
 from tsubu_export.verify.cases import Cases, limits_for, twice
-from tsubu_runtime.bundle.manifest import Precision
 from tsubu_runtime.request.jobs import Job
 from tsubu_runtime.sampling.probes import distance
 from tsubu_runtime.sampling.rows import to_patches
@@ -20,13 +19,13 @@ from tsubu_runtime.sampling.rows import to_patches
 class Outcome:
     job: Job
     patches: np.ndarray  # [H/32 * W/32, 128]
-    limits: dict[Precision, float]
+    limits: dict[str, float]
 
 
 def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
-    """Three prompts that share a batch, the sampler with a memory, and one evaluation in every bucket."""
+    """A batch of three prompts, error control, the sampler with a memory, and one evaluation in every bucket."""
     batch = cases.jobs(cases.oblong, 3, steps=3)
-    multistep = [replace(batch[2], sampler="multistep")]
+    others = [replace(batch[2], tolerance=1.0), replace(batch[2], sampler="multistep")]
     buckets = [replace(cases.jobs(size, 1, steps=2)[0], sampler="euler", guidance=1.0) for size in cases.sizes]
     encode = cache(lambda text, bf16: recipe.encode_prompts(models, [text], bf16))
 
@@ -45,6 +44,8 @@ def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
             return sampler.guide(positive, row(job.negative_prompt.text, state, time), job.guidance)
 
         noise, mean = recipe.starting_noise(models, [job]), models.boundary_mean.view(-1, 1, 1)
+        if job.tolerance:
+            return sampler.heun(residual, noise, mean, job.steps, tolerance=job.tolerance)
         return sampler.SAMPLERS[job.sampler](residual, noise, mean, job.steps)
 
     def outcomes(jobs: list[Job]) -> list[Outcome]:
@@ -53,4 +54,4 @@ def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
         states = map(to_patches, fp32.values())
         return [Outcome(job, x.reshape(-1, x.shape[-1]), limits) for job, x in zip(jobs, states, strict=True)]
 
-    return outcomes(batch) + outcomes(multistep) + outcomes(buckets)
+    return outcomes(batch) + outcomes(others) + outcomes(buckets)

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.graphs import schedules
 from tsubu_export.graphs.denoiser import rope_inputs
 from tsubu_export.graphs.dit import blocks
 from tsubu_export.graphs.layers import MASKED
 from tsubu_export.model import layers
-from tsubu_export.reference import recipe, sampler
+from tsubu_export.reference import recipe
 from tsubu_export.reference.models import Models
+from tsubu_export.verify.updates import sampler_cases
 from tsubu_runtime.backends import Arrays
-from tsubu_runtime.bundle.manifest import Precision, Size, Stage
+from tsubu_runtime.bundle.manifest import Precision, Size
 from tsubu_runtime.bundle.tokenizer import Prompt
 from tsubu_runtime.request.framing import Framing
 from tsubu_runtime.request.jobs import Job
@@ -36,10 +36,10 @@ LONG = "a yellow square on a black background " * 20
 REPEATS = "red " * 32 + "on " * 32 + "a " * 32
 """Equal tokens make the encoder's hardest matrix. With only one token, BF16's distance would be a single noisy draw."""
 NEGATIVE = "a green triangle on a white background"
-_SCHEDULE = schedules.schedule("heun", 3)[1:]
+_TIMES = np.array([1 / 3, 2 / 3], np.float32)
 
 
-def limits_for(bf16_distance: float) -> dict[Precision, float]:
+def limits_for(bf16_distance: float) -> dict[str, float]:
     """From how far PyTorch's own BF16 is from its FP32."""
     reduced = max(BF16_FACTOR * bf16_distance, FP32_LIMIT)
     return {"fp32": FP32_LIMIT, "fp16": reduced, "bf16": reduced}
@@ -47,14 +47,14 @@ def limits_for(bf16_distance: float) -> dict[Precision, float]:
 
 @dataclass(frozen=True)
 class Case:
-    stage: Stage
+    stage: str
     label: str
     inputs: Arrays
     fp32: Arrays
     bf16: Arrays
 
     @cached_property
-    def limits(self) -> dict[Precision, dict[str, float]]:
+    def limits(self) -> dict[str, dict[str, float]]:
         if not all(np.isfinite(array).all() for array in (*self.fp32.values(), *self.bf16.values())):
             raise ReleaseError(f"the {self.stage} stage gives NaN in PyTorch itself; the release's weights are damaged")
         own = {name: limits_for(distance(self.bf16[name], wanted)) for name, wanted in self.fp32.items()}
@@ -76,14 +76,15 @@ class Cases:
         self._models, self.sizes, self._max_batch = models, sizes, max_batch
         self.oblong = next((size for size in sizes if size[0] != size[1]), sizes[0])
         self._hidden = cache(lambda ids: models.encode(models.embed(list(ids))[None])[0])
-        self._residuals: dict[tuple[Prompt, Framing, int], tuple[Arrays, Arrays]] = {}
+        self._residuals: dict[tuple[Prompt, Framing, int, int], tuple[Arrays, Arrays]] = {}
 
     def quick(self) -> Iterator[Case]:
         """Each stage at its smallest and at an awkward shape."""
         yield self._encoder([SHORT])
         yield self._encoder([LONG, REPEATS])
-        yield from self._denoiser(self.jobs(self.sizes[0], 1), update=True)
+        yield from self._denoiser(self.jobs(self.sizes[0], 1))
         yield from self._denoiser(self.jobs(self.oblong, min(3, self._max_batch)))
+        yield from self._sampler(self.oblong, min(3, self._max_batch))
         yield self._decoder(self.oblong)
 
     def full(self) -> Iterator[Case]:
@@ -91,18 +92,16 @@ class Cases:
         for prompts in ([""], [SHORT], [LONG, REPEATS], [LONG] * 2 * self._max_batch):
             yield self._encoder(prompts)
         first = self.sizes[0]
-        yield from self._denoiser([self.jobs(first, 2)[1]] * self._max_batch, update=True)  # the most text rows
+        yield from self._denoiser([self.jobs(first, 2)[1]] * self._max_batch)  # the most text rows
         for size in self.sizes:
             for count in range(1, self._max_batch + 1) if size == first else sorted({1, self._max_batch}):
                 yield from self._denoiser(self.jobs(size, count))
+                yield from self._sampler(size, count)
             yield self._decoder(size)
 
     def jobs(self, size: Size, count: int, steps: int = 28) -> list[Job]:
         """In turn: a short prompt; a long one with a negative prompt and a crop; one without guidance."""
-
-        def prompt(text: str) -> Prompt:
-            return Prompt(text, tuple(self._models.tokenize(text)), 0)
-
+        prompt = self._prompt
         whole = Framing(*size, *size, rounding=self._models.size_rounding)
         plain = Job(prompt(SHORT), prompt(""), whole, steps, "heun", 4.0, 1)
         cropped = replace(whole, original_width=3 * size[0], original_height=2 * size[1], left=size[0] // 4)
@@ -113,6 +112,9 @@ class Cases:
         ]
         return list(itertools.islice(itertools.cycle(kinds), count))
 
+    def _prompt(self, text: str) -> Prompt:
+        return Prompt(text, tuple(self._models.tokenize(text)), 0)
+
     def _encoder(self, prompts: list[str]) -> Case:
         models = self._models
         embeddings = torch.stack([models.embed(models.tokenize(prompt)) for prompt in prompts])
@@ -120,15 +122,21 @@ class Cases:
         results = twice(lambda bf16: {"hidden": models.encode(embeddings, bf16)})
         return Case("encoder", label, {"embeddings": embeddings.numpy()}, *results)
 
+    def _sampler(self, size: Size, count: int) -> Iterator[Case]:
+        """It has to be FP32 at every precision, so its limit is."""
+        label = "{}x{}, batch {}".format(*size, count)
+        for stage, inputs, outputs in sampler_cases(self._models, size, count):
+            yield Case(stage, label, inputs, outputs, outputs)
+
     def _decoder(self, size: Size) -> Case:
         latent = recipe.starting_noise(self._models, self.jobs(size, 1))
         results = twice(lambda bf16: {"pixels": self._models.decode(latent, bf16)})
         return Case("decoder", "{}x{}".format(*size), {"patches": to_patches(latent.numpy())}, *results)
 
-    def _denoiser(self, jobs: list[Job], update: bool = False) -> Iterator[Case]:
+    def _denoiser(self, jobs: list[Job]) -> Iterator[Case]:
         """The conditioner, then the step on PyTorch's conditions."""
         models, rows, framing = self._models, Rows.of(jobs), jobs[0].framing
-        inputs = rows.conditioner_inputs({p.ids: self._hidden(p.ids).numpy() for p in rows.texts}, _SCHEDULE[:, 0])
+        inputs = rows.text_inputs({p.ids: self._hidden(p.ids).numpy() for p in rows.texts}) | {"times": _TIMES}
         label = f"{framing.width}x{framing.height}, batch {len(jobs)}, {int(inputs['valid'].sum(1).max())} tokens"
         scalars = recipe.size_scalars([jobs[image] for image in rows.routing["row_image"]])
         conditions = twice(lambda bf16: self._conditions(inputs, scalars, bf16))
@@ -144,26 +152,17 @@ class Cases:
         state = to_patches(recipe.starting_noise(models, jobs).numpy()).reshape(
             len(jobs), -1, 4 * len(models.boundary_mean)
         )
-        inputs = conditions[0] | layout | rows.routing
-        inputs |= rope_inputs(framing.width, framing.height, models.dit.spec.head_size)
-        inputs |= {
-            "state": state,
-            "previous": np.ascontiguousarray(state[:, ::-1]),
-            "time": inputs.pop("timeline")[0],
-        }
-        guided = [np.stack([self._guided(job, bf16) for job in jobs]).reshape(state.shape) for bf16 in (0, 1)]
-        # The residual alone, which the state would otherwise drown.
-        alone = np.array([0, 0, 1, 0, 1, 0], np.float32)
-        yield Case("step", label, inputs | {"coefficients": alone}, {"velocity": guided[0]}, {"velocity": guided[1]})
-        if update:
-            # The sampler's arithmetic alone, which has to be FP32 at every precision.
-            row = np.array([0.8, -0.3, 0, 1.1, 0.7, -0.2], np.float32)
-            velocity = row[0] * models.boundary_mean.numpy().repeat(4) + row[1] * state
-            exact = {
-                "velocity": velocity,
-                "next_state": row[3] * state + row[4] * velocity + row[5] * inputs["previous"],
-            }
-            yield Case("step", "the FP32 update", inputs | {"coefficients": row}, exact, exact)
+        inputs = conditions[0] | layout | rope_inputs(framing.width, framing.height, models.dit.spec.head_size)
+        # The images are at different times, as they are once one of them has skipped a row.
+        moments = [image % len(_TIMES) for image in range(len(jobs))]
+        inputs |= {"state": state, "time": inputs.pop("timeline")[moments], "row_image": rows.routing["row_image"]}
+        prompts_of_rows = [*rows.texts, *[self._prompt("")] * (count - prompts)]
+        each = [
+            self._residual(prompt, jobs[i], moments[i])
+            for prompt, i in zip(prompts_of_rows, inputs["row_image"], strict=True)
+        ]
+        stacked = (to_patches(np.concatenate([one["residual"] for one in side])) for side in zip(*each, strict=True))
+        yield Case("step", label, inputs, *({"residual": x.reshape(count, *state.shape[1:])} for x in stacked))
 
     def _conditions(self, inputs: Arrays, scalars: Tensor, bf16: bool) -> dict[str, Tensor]:
         dit, valid = self._models.dit, torch.from_numpy(inputs["valid"]).bool()
@@ -179,22 +178,15 @@ class Cases:
                 "values": torch.cat([value for _, value in pairs], 1),
             }
 
-    def _guided(self, job: Job, bf16: int) -> np.ndarray:
-        positive, negative = (
-            torch.from_numpy(self._residual(prompt, job)[bf16]["residual"])
-            for prompt in (job.prompt, job.prompt if job.guidance == 1 else job.negative_prompt)
-        )
-        return to_patches(sampler.guide(positive, negative, job.guidance).numpy())
-
-    def _residual(self, prompt: Prompt, job: Job) -> tuple[Arrays, Arrays]:
+    def _residual(self, prompt: Prompt, job: Job, moment: int) -> tuple[Arrays, Arrays]:
         """One row on its own, through the unabridged DiT."""
-        dit, key = self._models.dit, (prompt, job.framing, job.seed)
+        dit, key = self._models.dit, (prompt, job.framing, job.seed, moment)
 
         def compute(bf16: bool) -> dict[str, Tensor]:
             hidden = self._hidden(prompt.ids)[None]
             valid = torch.ones(hidden.shape[:2], dtype=torch.bool)
             text, global_text = dit.text_conditioner(hidden, valid)
-            time = dit.time_conditioner(torch.from_numpy(_SCHEDULE[:1, 0].copy()))
+            time = dit.time_conditioner(torch.from_numpy(_TIMES[[moment]]))
             condition = time + global_text + dit.micro_conditioner(recipe.size_scalars([job]))
             with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 return {"residual": dit.denoise(recipe.starting_noise(self._models, [job]), condition, text, valid)}

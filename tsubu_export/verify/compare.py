@@ -10,7 +10,6 @@ from polygraphy.logger import G_LOGGER
 
 from tsubu_export.verify.cases import Case
 from tsubu_runtime.backends import Arrays, Backend
-from tsubu_runtime.bundle.manifest import Stage
 from tsubu_runtime.sampling.probes import distance
 
 
@@ -44,7 +43,7 @@ class Finding:
 class StageRunner(BaseRunner):
     """One stage of a bundle, through the very back end that `Pipeline` uses."""
 
-    def __init__(self, backend: Backend, stage: Stage) -> None:
+    def __init__(self, backend: Backend, stage: str) -> None:
         super().__init__(name=f"{backend.name}-{stage}")
         self._backend, self._stage = backend, stage
 
@@ -58,7 +57,7 @@ class StageRunner(BaseRunner):
 def compare(case: Case, backend: Backend) -> list[Finding]:
     def judge(wanted: Any, found: Any) -> dict[str, Finding]:
         where = (backend.name, backend.precision, case.stage, case.label)
-        limits = case.limits[backend.precision]
+        limits = case.limits[backend.target.stages[case.stage].precision]
         return {name: Finding(*where, name, distance(found[name], wanted[name]), limits[name]) for name in limits}
 
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), StageRunner(backend, case.stage) as runner:

@@ -33,7 +33,7 @@ class Verdict:
 def verify_quickly(bundle: Bundle, target: Target, threads: int | None = None) -> list[Finding]:
     """The first-load check, so that whatever one of the two would catch, the other does too."""
     with closing(backend_class(target.backend)(bundle, target, threads)) as backend:
-        findings = _findings(backend, probes.run_probes(bundle, backend))
+        findings = _findings(backend, probes.run_probes(bundle, backend, target.stages))
         return findings + _findings(backend, probes.run_calls(bundle, backend)) if all(findings) else findings
 
 
@@ -69,6 +69,8 @@ def verify(
             raise BackendError(" | ".join(f"{name}: {reason}" for name, reason in verdict.skipped.items()))
 
         for case in cases.full():
+            if case.stage not in manifest.stages or manifest.stages[case.stage].inputs.keys() != case.inputs.keys():
+                continue  # an older format's stage, which its own probes and the loop check below
             report(f"Checking the {case.stage}: {case.label}")
             verdict.findings += [finding for loaded, _ in running for finding in compare(case, loaded)]
         for size in sizes:
@@ -76,6 +78,7 @@ def verify(
             trial = Trial.of(models, cases.jobs(size, 1, steps=2), "latent")
             verdict.findings += [trial.run(pipe)[0] for _, pipe in running]
         for loaded, _ in running:
+            verdict.findings += _findings(loaded, probes.run_probes(bundle, loaded, loaded.target.stages))
             verdict.findings += _findings(loaded, probes.run_calls(bundle, loaded))
         for size, count in ((sizes[0], 1), (cases.oblong, 3)):
             report("Checking whole pictures: {}x{}".format(*size))

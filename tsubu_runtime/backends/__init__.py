@@ -1,19 +1,18 @@
-"""A back end loads a bundle's four stages and runs them. Each is imported only when it is asked for."""
+"""A back end loads a bundle's stages and runs them. Each is imported only when it is asked for."""
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
+from tsubu_runtime.backends.workspace import Arrays, InMemory, Workspace
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import BackendName, Precision, Stage, Target
+from tsubu_runtime.bundle.manifest import BackendName, Precision, Target
+from tsubu_runtime.bundle.remedies import build_here
+from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process import forks
 from tsubu_runtime.process.cores import usable_cores
-
-Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,11 @@ class Support:
     precisions: tuple[Precision, ...]  # best first
     gpu_arch: str | None = None
 
+    def runs(self, target: Target) -> bool:
+        if engine := target.engine:
+            return (f"{engine.library} {engine.version}", engine.gpu_arch) == (self.library, self.gpu_arch)
+        return all(stage.precision in self.precisions for stage in target.stages.values())
+
     def fingerprint(self, precision: Precision) -> str:
         """All that could make the same files give other results."""
         return f"{self.library}, {precision}, {self.device}"
@@ -34,9 +38,12 @@ class Backend(ABC):
     """Used by one thread at a time, though not always the same one."""
 
     name: ClassVar[BackendName]
+    batches: ClassVar[bool] = False
+    """Whether images share its calls. A processor gains little by that, and its rounding would depend on the batch."""
 
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
-        """Subclasses load the stages, and raise `BackendError` when they can't."""
+        """Subclasses load the needed stages, and raise `BackendError` when they can't."""
+        self.bundle, self.target, self._loaded = bundle, target, set(bundle.manifest.needed_stages)
         self.support = self.detect()
         self.device = self.support.device
         self.precision = target.precision
@@ -59,23 +66,27 @@ class Backend(ABC):
     def fingerprint(self) -> str:
         return self.support.fingerprint(self.precision)
 
-    @abstractmethod
-    def run(self, stage: Stage, inputs: Arrays) -> Arrays:
+    def run(self, stage: str, inputs: Arrays) -> Arrays:
         """Inputs are C-contiguous and may be read-only. The results belong to the caller."""
+        if stage not in self._loaded:
+            if stage not in self.target.stages:
+                raise BackendError(
+                    f"{self.bundle.folder} has no {stage} stage for {self.name}. "
+                    f"{build_here(self.bundle.folder, self.bundle.manifest, self.name)}"
+                )
+            self._load(stage)
+            self._loaded.add(stage)
+        return self._run(stage, inputs)
 
-    def sample(
-        self, inputs: Arrays, timeline: np.ndarray, coefficients: np.ndarray, after: Callable[[int], None] | None
-    ) -> np.ndarray:
-        """Runs the step once for each row of `timeline` and `coefficients`, and gives the final state.
+    def workspace(self, tensors: Arrays) -> AbstractContextManager[Workspace]:
+        """For one run of the loop. `tensors` has every input of its body that the body doesn't make."""
+        return nullcontext(InMemory(self.run, self.bundle.manifest.stages, tensors))
 
-        `inputs` holds the step's other inputs. `after` gets the index of each finished evaluation, and may raise.
-        """
-        for index, (time, row) in enumerate(zip(timeline, coefficients, strict=True)):
-            outputs = self.run("step", inputs | {"time": time, "coefficients": row})
-            inputs = inputs | {"state": outputs["next_state"], "previous": outputs["velocity"]}
-            if after:
-                after(index)
-        return inputs["state"]
+    @abstractmethod
+    def _load(self, stage: str) -> None: ...
+
+    @abstractmethod
+    def _run(self, stage: str, inputs: Arrays) -> Arrays: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -6,7 +6,7 @@ from typing import Any
 from tsubu_runtime.backends import Arrays, Backend, Support, libraries
 from tsubu_runtime.backends.sessions import open_session, run_session, session_options
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import STAGES, Stage, Target
+from tsubu_runtime.bundle.manifest import Target
 from tsubu_runtime.process.failures import reporting
 
 
@@ -19,17 +19,21 @@ class Cpu(Backend):
 
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         super().__init__(bundle, target, threads)
-        self._sessions: dict[Stage, Any] = {}
-        for stage in STAGES:
-            options = session_options(self.threads)
-            self._sessions[stage] = open_session(bundle, target.stages[stage], options, ["CPUExecutionProvider"])
+        self._sessions: dict[str, Any] = {}
+        for stage in bundle.manifest.needed_stages:
+            self._load(stage)
         self._releasing = libraries.onnxruntime().RunOptions()
         self._releasing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
-    def run(self, stage: Stage, inputs: Arrays) -> Arrays:
+    def _load(self, stage: str) -> None:
+        files, options = self.target.stages[stage].files, session_options(self.threads)
+        self._sessions[stage] = open_session(self.bundle, files, options, ["CPUExecutionProvider"])
+
+    def _run(self, stage: str, inputs: Arrays) -> Arrays:
         # An arena spares the page faults within a run, but only grows; so the stages that run once empty theirs.
+        options = None if stage in self.bundle.manifest.loop.body else self._releasing
         with reporting("ONNX Runtime", f"run the {stage}", "Check the bundle with `tsubu-export verify`"):
-            return run_session(self._sessions[stage], inputs, None if stage == "step" else self._releasing)
+            return run_session(self._sessions[stage], inputs, options)
 
     def close(self) -> None:
         self._sessions.clear()

@@ -11,12 +11,14 @@ import os
 from ctypes import CDLL
 from typing import Any
 
+import numpy as np
+
 from tsubu_runtime.backends import Arrays, Support, libraries
 from tsubu_runtime.backends.device import find_gpu
 from tsubu_runtime.backends.gpu import Addresses, GpuBackend, Launch, Library, Tensor
 from tsubu_runtime.backends.sessions import open_session, run_session, session_options
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import STAGES, Stage, Target
+from tsubu_runtime.bundle.manifest import Target
 from tsubu_runtime.bundle.remedies import build_here
 from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process.failures import reporting
@@ -56,16 +58,11 @@ class Cuda(GpuBackend):
                 raise BackendError(f"{library} lacks a CUDA library ({error}); {REINSTALL}") from error
         return Support(library, gpu.name, cls.precisions_on(gpu.arch), gpu.arch)
 
-    def load(self, bundle: Bundle, target: Target, stream: int) -> Library:
-        if target.precision not in self.support.precisions:
-            raise BackendError(
-                f"the graphs are {target.precision}, and {self.device} has {' and '.join(self.support.precisions)}. "
-                f"{build_here(bundle.folder, bundle.manifest, self.name)}"
-            )
-        return _Sessions({stage: _open(bundle, target, stage, stream) for stage in STAGES})
+    def open_library(self, stream: int) -> Library:
+        return _Sessions(self.bundle, self.target, stream)
 
 
-def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
+def _open(bundle: Bundle, target: Target, stage: str, stream: int) -> Any:
     options = session_options(threads=1)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
@@ -77,14 +74,14 @@ def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
         "arena_extend_strategy": "kSameAsRequested",
         "cudnn_conv_algo_search": "HEURISTIC",  # a timed search may choose differently in each process
     }
-    if target.precision == "fp32":
+    if target.stages[stage].precision == "fp32":
         settings["sdpa_kernel"] = "16"  # plain products: the fused FP32 attention kernel is made of TF32 ones
-    session = open_session(bundle, target.stages[stage], options, [(PROVIDER, settings)])
+    session = open_session(bundle, target.stages[stage].files, options, [(PROVIDER, settings)])
     if PROVIDER not in session.get_providers():  # ONNX Runtime would carry on with the CPU
         raise BackendError(f"ONNX Runtime's CUDA provider did not start; {REINSTALL}")
     parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDER]
     on_host = {node.op_type for part in parts for node in part.get_nodes()}
-    if on_host := on_host - (set() if stage == "step" else _SHAPE_ARITHMETIC):
+    if on_host := on_host - (set() if stage in bundle.manifest.loop.body else _SHAPE_ARITHMETIC):
         raise BackendError(
             f"ONNX Runtime would run the {stage}'s {', '.join(sorted(on_host))} on the CPU; upgrade onnxruntime-gpu. "
             f"{build_here(bundle.folder, bundle.manifest, 'cuda')}"
@@ -93,14 +90,20 @@ def _open(bundle: Bundle, target: Target, stage: Stage, stream: int) -> Any:
 
 
 class _Sessions(Library):
-    def __init__(self, sessions: dict[Stage, Any]) -> None:
-        self._sessions = sessions
-        self._shapes: dict[Stage, list[tuple[int, ...]]] = {}
+    def __init__(self, bundle: Bundle, target: Target, stream: int) -> None:
+        self._bundle, self._target, self._stream = bundle, target, stream
+        self._sessions: dict[str, Any] = {}
+        self._shapes: dict[str, list[tuple[int, ...]]] = {}
         self._queued, self._releasing = (libraries.onnxruntime("gpu").RunOptions() for _ in range(2))
         self._queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self._releasing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
 
-    def run_itself(self, stage: Stage, inputs: Arrays) -> Arrays:
+    def load(self, stage: str) -> None:
+        self._sessions[stage] = _open(self._bundle, self._target, stage, self._stream)
+
+    def run_itself(self, stage: str, inputs: Arrays) -> Arrays | None:
+        if stage in self._bundle.manifest.loop.body:
+            return None
         # A session's arena keeps a block for every size that it has met, so a new shape empties it afterwards.
         shapes = [array.shape for array in inputs.values()]
         options = None if self._shapes.get(stage, shapes) == shapes else self._releasing
@@ -108,9 +111,11 @@ class _Sessions(Library):
         with _running(stage):
             return run_session(self._sessions[stage], inputs, options)
 
-    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Launch:
-        """The step's activations lie in its session's arena, which is never emptied and serves only this stream."""
-        outputs = {output.name: inputs["state"] for output in self._sessions[stage].get_outputs()}
+    def prepare(self, stage: str, inputs: dict[str, Tensor]) -> Launch:
+        """The body's activations lie in its sessions' arenas, which are never emptied and serve only this stream."""
+        declared = self._bundle.manifest.stages[stage]
+        sizes = declared.sizes({name: tensor.shape for name, tensor in inputs.items()})
+        outputs = {name: Tensor(port.shape(sizes), np.dtype(port.dtype)) for name, port in declared.outputs.items()}
 
         def enqueue(addresses: Addresses) -> None:
             with _running(stage):
@@ -127,7 +132,7 @@ class _Sessions(Library):
         self._sessions.clear()
 
 
-def _running(stage: Stage) -> contextlib.AbstractContextManager[None]:
+def _running(stage: str) -> contextlib.AbstractContextManager[None]:
     return reporting("ONNX Runtime", f"run the {stage} on the GPU")
 
 

@@ -1,6 +1,8 @@
 """The GPU, through the CUDA driver: one stream, one block of memory, and CUDA graphs."""
 
+import ctypes
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ _REMEDIES = {
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "the NVIDIA driver was updated; restart the machine",
 }
 _MARKS = 8
+_WATCHED_BYTES = 2**14
+"""For each mark. The progress of 64 images has 768."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,9 @@ class Device:
         self._stream = cuda("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         untimed = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self._marks = [cuda("cuEventCreate", untimed) for _ in range(_MARKS)]
+        self._marked = 0
+        # Only a copy into page-locked memory returns before it is done.
+        self._pinned = int(cuda("cuMemHostAlloc", _MARKS * _WATCHED_BYTES, 0))
         self.stream = int(self._stream)
         self.base = self.size = 0
 
@@ -115,12 +122,26 @@ class Device:
     def copy(self, to: int, source: int, size: int) -> None:
         cuda("cuMemcpyDtoDAsync", to, source, size, self._stream)
 
-    def mark(self, index: int) -> None:
-        """Notes this point of the stream. Only the last few marks are kept."""
-        cuda("cuEventRecord", self._marks[index % _MARKS], self._stream)
+    def mark(self) -> Callable[[], None]:
+        """Its result waits for this point of the stream. Only the last few marks are kept."""
+        event = self._marks[self._marked % _MARKS]
+        self._marked += 1
+        cuda("cuEventRecord", event, self._stream)
+        return lambda: cuda("cuEventSynchronize", event)
 
-    def wait_for(self, index: int) -> None:
-        cuda("cuEventSynchronize", self._marks[index % _MARKS])
+    def watch(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
+        """A download that doesn't hold up the host until its result is called. It takes a mark."""
+        size, slot = math.prod(shape) * dtype.itemsize, self._pinned + self._marked % _MARKS * _WATCHED_BYTES
+        if size > _WATCHED_BYTES:
+            raise BackendError("the loop's progress is too large to follow; rebuild with a smaller --max-batch")
+        cuda("cuMemcpyDtoHAsync", slot, address, size, self._stream)
+        wait = self.mark()
+
+        def result() -> np.ndarray:
+            wait()
+            return np.frombuffer(ctypes.string_at(slot, size), dtype).reshape(shape)
+
+        return result
 
     def wait(self) -> None:
         cuda("cuStreamSynchronize", self._stream)
@@ -159,6 +180,7 @@ class Device:
         driver.cuStreamSynchronize(self._stream)
         if self.base:
             driver.cuMemFree(self.base)
+        driver.cuMemFreeHost(self._pinned)
         for mark in self._marks:
             driver.cuEventDestroy(mark)
         driver.cuStreamDestroy(self._stream)

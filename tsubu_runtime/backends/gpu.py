@@ -1,4 +1,4 @@
-"""What `tensorrt` and `cuda` share: where tensors lie on the GPU, and the sampling loop as a replayed CUDA graph.
+"""What `tensorrt` and `cuda` share: where tensors lie on the GPU, and the loop's body as a replayed CUDA graph.
 
 All stages and shapes take turns in one block of memory, which grows to the largest need so far. A call uploads all
 of its inputs, so nothing in the block has to survive between calls, and a graph holds only addresses.
@@ -10,7 +10,8 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,19 +19,19 @@ import numpy as np
 
 from tsubu_runtime.backends import Arrays, Backend
 from tsubu_runtime.backends.device import Device, capability, on_gpu
+from tsubu_runtime.backends.workspace import Workspace
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import Precision, Stage, Target
+from tsubu_runtime.bundle.manifest import Manifest, Precision, Target
 from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process.failures import reporting
 
 CACHED_SHAPES = 16
-AHEAD = 3
-"""Evaluations queued past the one that progress waits for. They keep the GPU busy, and a cancel waits for them."""
+DEPTH = 4
+"""Evaluations in the queue. Those past the one that progress waits for keep the GPU busy; a cancel waits for them."""
 _ALIGNMENT = 512
-_FEEDBACK = {"state": "next_state", "previous": "velocity"}
 
 logger = logging.getLogger("tsubu")
-# Loading and closing wait for the whole GPU, which CUDA forbids while another pipeline records a graph.
+# Loading and freeing wait for the whole GPU, which CUDA forbids while another pipeline records a graph.
 _whole_gpu = threading.RLock()
 Addresses = Mapping[str, int]
 
@@ -56,13 +57,16 @@ class Launch:
 
 
 class Library(ABC):
-    """A bundle's stages, loaded in an inference library."""
+    """A bundle's stages, in an inference library."""
 
     @abstractmethod
-    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Launch:
-        """A step's call stays valid while it is held; another stage's only until the next."""
+    def load(self, stage: str) -> None: ...
 
-    def run_itself(self, stage: Stage, inputs: Arrays) -> Arrays | None:
+    @abstractmethod
+    def prepare(self, stage: str, inputs: dict[str, Tensor]) -> Launch:
+        """For a stage of the loop's body, it stays valid while it is held; for another, only until the next."""
+
+    def run_itself(self, stage: str, inputs: Arrays) -> Arrays | None:
         """The outputs, where the library moves this stage's data on its own."""
         return None
 
@@ -71,118 +75,136 @@ class Library(ABC):
 
 
 @dataclass
-class _Step:
-    call: Launch
+class _Body:
+    """The loop's body at one shape."""
+
+    launches: dict[str, Launch]
     graph: Any = None
     tried: bool = False
+
+
+@dataclass
+class _OnGpu:
+    """A `Workspace`."""
+
+    device: Device
+    body: _Body
+    tensors: dict[str, Tensor]
+    addresses: Addresses
+    depth: int = DEPTH
+
+    def run(self, stage: str) -> None:
+        self.body.launches[stage].enqueue(self.addresses)
+
+    def copy(self, name: str, source: str) -> None:
+        self.device.copy(self.addresses[name], self.addresses[source], self.tensors[name].nbytes)
+
+    def copy_row(self, name: str, table: str, index: int) -> None:
+        size = self.tensors[name].nbytes
+        self.device.copy(self.addresses[name], self.addresses[table] + index * size, size)
+
+    def record(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        body, device = self.body, self.device
+        if not body.tried:
+            for stage in body.launches:  # a library compiles and allocates on its first run of a shape
+                self.run(stage)
+            device.wait()
+            try:
+                if not all(launch.capturable() for launch in body.launches.values()):
+                    raise BackendError("the library can't record this engine")
+                with _whole_gpu:
+                    body.graph = device.capture(enqueue)
+            except BackendError as error:
+                logger.warning("sampling without a CUDA graph, which gives the same picture more slowly: %s", error)
+            body.tried = True
+        return enqueue if body.graph is None else lambda: device.launch(body.graph)
+
+    def watch(self, name: str | None) -> Callable[[], np.ndarray | None]:
+        return self.device.watch(self.addresses[name], *self.tensors[name]) if name else self.device.mark()
+
+    def read(self, name: str) -> np.ndarray:
+        return self.device.download(self.addresses[name], *self.tensors[name])
 
 
 class Runner:
     """Use it inside `on_gpu`."""
 
-    def __init__(self, load: Callable[[int], Library]) -> None:
+    def __init__(self, manifest: Manifest, open_library: Callable[[int], Library]) -> None:
+        self._stages, self._loop = manifest.stages, manifest.loop
         self._device = Device()
-        self._steps: OrderedDict[tuple[Any, ...], _Step] = OrderedDict()
+        self._bodies: OrderedDict[tuple[Any, ...], _Body] = OrderedDict()
         try:
-            self._library = load(self._device.stream)
+            self.library = open_library(self._device.stream)
         except BaseException:
             self._device.close()
             raise
 
-    def run(self, stage: Stage, inputs: Arrays) -> Arrays:
-        if stage == "step":  # through its graph, so that verification checks what sampling runs
-            call, addresses, evaluate = self._start_step(inputs, {})
-            evaluate()
-        elif (outputs := self._library.run_itself(stage, inputs)) is not None:
+    def run(self, stage: str, inputs: Arrays) -> Arrays:
+        if (outputs := self.library.run_itself(stage, inputs)) is not None:
             return outputs
-        else:
-            call = self._library.prepare(stage, _describe(inputs))
-            addresses = self._place(call, inputs, {})
-            call.enqueue(addresses)
-        return {name: self._device.download(addresses[name], *tensor) for name, tensor in call.outputs.items()}
+        launch = self.library.prepare(stage, _describe(inputs))
+        addresses = self._place([launch], inputs, {})
+        launch.enqueue(addresses)
+        return {name: self._device.download(addresses[name], *tensor) for name, tensor in launch.outputs.items()}
 
-    def sample(self, inputs: Arrays, tables: Arrays, after: Callable[[int], None] | None) -> np.ndarray:
-        """`tables` has one row for each evaluation, for some of the step's inputs."""
-        device, count = self._device, len(tables["time"])
-        first = {name: table[0] for name, table in tables.items()}
-        call, addresses, evaluate = self._start_step(inputs | first, {f"all {n}": t for n, t in tables.items()})
+    @contextmanager
+    def workspace(self, tensors: Arrays) -> Iterator[Workspace]:
+        stages = [self._stages[stage] for stage in self._loop.body]
+        made = {name for stage in stages for name in stage.outputs}
+        inputs = {name: tensors[name] for stage in stages for name in stage.inputs if name not in made}
+        body = self._body(_describe(inputs))
+        addresses = self._place(body.launches.values(), inputs, {n: tensors[n] for n in self._loop.scanned.values()})
         try:
-            for index in range(count + AHEAD):
-                if index < count:
-                    for name, row in first.items():
-                        device.copy(addresses[name], addresses[f"all {name}"] + index * row.nbytes, row.nbytes)
-                    evaluate()
-                    if after:
-                        device.mark(index)
-                if after and index >= AHEAD:
-                    device.wait_for(index - AHEAD)
-                    after(index - AHEAD)
+            yield _OnGpu(self._device, body, _describe(inputs), addresses)
         finally:
-            device.wait()
-        return device.download(addresses["state"], *call.outputs["next_state"])
+            self._device.wait()
 
     def close(self) -> None:
         with _whole_gpu, on_gpu():
             self._discard_graphs()
-            self._steps.clear()
-            self._library.close()
+            self._bodies.clear()
+            self.library.close()
             self._device.close()
 
-    def _start_step(self, inputs: Arrays, tables: Arrays) -> tuple[Launch, Addresses, Callable[[], None]]:
-        device, tensors = self._device, _describe(inputs)
-        step = self._cached_step(tensors)
-        addresses = self._place(step.call, inputs, tables)
+    def _body(self, inputs: dict[str, Tensor]) -> _Body:
+        key = tuple(inputs.items())
+        if key not in self._bodies:
+            if len(self._bodies) >= CACHED_SHAPES:
+                self._discard_graph(self._bodies.popitem(last=False)[1])
+            known, launches = dict(inputs), {}
+            for stage in self._loop.body:
+                launches[stage] = self.library.prepare(stage, {n: known[n] for n in self._stages[stage].inputs})
+                known |= launches[stage].outputs
+            self._bodies[key] = _Body(launches)
+        self._bodies.move_to_end(key)
+        return self._bodies[key]
 
-        def enqueue() -> None:
-            step.call.enqueue(addresses)
-            for name, output in _FEEDBACK.items():
-                device.copy(addresses[name], addresses[output], tensors[name].nbytes)
-
-        if not step.tried:
-            step.call.enqueue(addresses)  # a library compiles and allocates on its first run of a shape
-            device.wait()
-            try:
-                if not step.call.capturable():
-                    raise BackendError("the library can't record this engine")
-                with _whole_gpu:
-                    step.graph = device.capture(enqueue)
-            except BackendError as error:
-                logger.warning("sampling without a CUDA graph, which gives the same picture more slowly: %s", error)
-            step.tried = True
-        return step.call, addresses, enqueue if step.graph is None else lambda: device.launch(step.graph)
-
-    def _cached_step(self, tensors: dict[str, Tensor]) -> _Step:
-        key = tuple(tensors.items())
-        if key not in self._steps:
-            if len(self._steps) >= CACHED_SHAPES:
-                self._discard_graph(self._steps.popitem(last=False)[1])
-            self._steps[key] = _Step(self._library.prepare("step", tensors))
-        self._steps.move_to_end(key)
-        return self._steps[key]
-
-    def _place(self, call: Launch, inputs: Arrays, tables: Arrays) -> Addresses:
+    def _place(self, launches: Collection[Launch], inputs: Arrays, tables: Arrays) -> Addresses:
         """Uploads the inputs. The tables come last, so that their length moves nothing that a graph points to."""
-        sizes = {name: tensor.nbytes for name, tensor in (_describe(inputs) | call.outputs).items()}
-        sizes |= {"scratch": call.scratch} | {name: table.nbytes for name, table in tables.items()}
+        sizes = {name: tensor.nbytes for name, tensor in _describe(inputs).items()}
+        sizes |= {name: tensor.nbytes for launch in launches for name, tensor in launch.outputs.items()}
+        sizes |= {"scratch": max(launch.scratch for launch in launches)}
+        sizes |= {name: table.nbytes for name, table in tables.items()}
         offsets, end = {}, 0
         for name, size in sizes.items():
             offsets[name], end = end, end + -(-size // _ALIGNMENT) * _ALIGNMENT
         if end > self._device.size:
-            self._discard_graphs()
-            self._device.resize(end)
+            with _whole_gpu:
+                self._discard_graphs()
+                self._device.resize(end)
         addresses = {name: self._device.base + offset for name, offset in offsets.items()}
         for name, array in (inputs | tables).items():
             self._device.upload(addresses[name], array)
         return addresses
 
     def _discard_graphs(self) -> None:
-        for step in self._steps.values():
-            self._discard_graph(step)
+        for body in self._bodies.values():
+            self._discard_graph(body)
 
-    def _discard_graph(self, step: _Step) -> None:
-        if step.graph is not None:
-            self._device.discard(step.graph)
-        step.graph, step.tried = None, False
+    def _discard_graph(self, body: _Body) -> None:
+        if body.graph is not None:
+            self._device.discard(body.graph)
+        body.graph, body.tried = None, False
 
 
 def _describe(arrays: Arrays) -> dict[str, Tensor]:
@@ -191,30 +213,42 @@ def _describe(arrays: Arrays) -> dict[str, Tensor]:
 
 
 class GpuBackend(Backend):
+    batches = True
+
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         super().__init__(bundle, target, threads)
         with _whole_gpu, on_gpu():
-            self._runner = Runner(lambda stream: self.load(bundle, target, stream))
+            self._runner = Runner(bundle.manifest, self.open_library)
         self._close = weakref.finalize(self, self._runner.close)  # a pipeline that is dropped gives its memory back
         self._close.atexit = False
+        try:
+            for stage in bundle.manifest.needed_stages:
+                self._load(stage)
+        except BaseException:
+            self.close()
+            raise
 
     @abstractmethod
-    def load(self, bundle: Bundle, target: Target, stream: int) -> Library: ...
+    def open_library(self, stream: int) -> Library:
+        """It must not refer to this back end, which could then never be dropped."""
 
     @classmethod
     def precisions_on(cls, gpu_arch: str) -> tuple[Precision, ...]:
         # The models were trained in BF16, so nothing kept their activations inside FP16's range.
         return ("bf16", "fp16", "fp32") if capability(gpu_arch) >= 80 else ("fp16", "fp32")
 
-    def run(self, stage: Stage, inputs: Arrays) -> Arrays:
+    @contextmanager
+    def workspace(self, tensors: Arrays) -> Iterator[Workspace]:
+        with on_gpu(), self._runner.workspace(tensors) as workspace:
+            yield workspace
+
+    def _load(self, stage: str) -> None:
+        with _whole_gpu, on_gpu():
+            self._runner.library.load(stage)
+
+    def _run(self, stage: str, inputs: Arrays) -> Arrays:
         with reporting(self.support.library, f"run the {stage}"), on_gpu():
             return self._runner.run(stage, inputs)
-
-    def sample(
-        self, inputs: Arrays, timeline: np.ndarray, coefficients: np.ndarray, after: Callable[[int], None] | None
-    ) -> np.ndarray:
-        with on_gpu():
-            return self._runner.sample(inputs, {"time": timeline, "coefficients": coefficients}, after)
 
     def close(self) -> None:
         self._close()

@@ -14,7 +14,7 @@ import numpy as np
 from tsubu_runtime.backends import Arrays, Backend, Support, libraries
 from tsubu_runtime.backends.openvino_step import Step, infer
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import PATCH, STAGES, Stage, Target
+from tsubu_runtime.bundle.manifest import PATCH, Target
 from tsubu_runtime.process import forks
 from tsubu_runtime.process.cores import allowed_cores
 from tsubu_runtime.process.failures import reporting
@@ -38,35 +38,41 @@ class OpenVino(Backend):
 
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         super().__init__(bundle, target, threads)
-        self._bundle, self._target = bundle, target
         self._core = libraries.openvino().Core()
         self._core.set_property({"ENABLE_MMAP": False})  # the process dies when someone overwrites a mapped file
         # It then reads each weight through a new 8 MiB buffer. glibc reuses such blocks only after it has freed a
         # larger one (see M_MMAP_THRESHOLD in mallopt(3)), which spares Small over a million page faults.
         np.empty(2**24, np.uint8)
+        self._stages: dict[str, Callable[[Arrays], Arrays]] = {}
         with _reporting("load"), ThreadPoolExecutor(self.threads) as pool:
-            self._stages = dict(zip(STAGES, pool.map(self._load, STAGES), strict=True))
+            list(pool.map(self._load, bundle.manifest.needed_stages))
 
-    def run(self, stage: Stage, inputs: Arrays) -> Arrays:
+    def _run(self, stage: str, inputs: Arrays) -> Arrays:
         with _reporting(f"run the {stage}"):
             return self._stages[stage](inputs)
 
     def close(self) -> None:
         self._stages.clear()
 
-    def _load(self, stage: Stage) -> Callable[[Arrays], Arrays]:
-        manifest, names = self._bundle.manifest, self._target.stages[stage]
-        compile_lanes = partial(_compile, self._core, self.threads)
+    def _load(self, stage: str) -> None:
+        self._stages[stage] = self._compiled(stage)
+
+    def _compiled(self, stage: str) -> Callable[[Arrays], Arrays]:
+        manifest, names = self.bundle.manifest, self.target.stages[stage].files
+        # The loop's other stages are too short to share out, and their idle threads would spin beside the step's.
+        threads = 1 if stage != "step" and stage in manifest.loop.body else self.threads
+        compile_lanes = partial(_compile, self._core, threads)
         with _reporting(f"load the {stage}"):
-            with self._bundle.loading(names) as files, _without_links(files) as path:
+            with self.bundle.loading(names) as files, _without_links(files) as path:
                 model = self._core.read_model(path)
             if stage == "step":
                 first, weights = manifest.buckets[0], sum(manifest.files[name].size for name in names)
-                return Step(model, compile_lanes, weights, first.width * first.height // PATCH**2, self.threads)
+                patches = first.width * first.height // PATCH**2
+                return Step(model, manifest.stages[stage], compile_lanes, weights, patches, threads)
             if stage == "decoder":  # it gets one image at a time, and needs half the memory when it knows that
                 model.reshape([1, -1, -1, model.input().partial_shape[3].get_length()])
             (request,) = compile_lanes(model)
-        return _Whole(request, partial(_import, self._core, self.threads))
+        return _Whole(request, partial(_import, self._core, threads))
 
 
 class _Whole:

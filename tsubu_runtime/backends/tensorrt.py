@@ -18,7 +18,7 @@ from tsubu_runtime.backends import Support, libraries
 from tsubu_runtime.backends.device import capability, find_gpu
 from tsubu_runtime.backends.gpu import Addresses, GpuBackend, Launch, Library, Tensor
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import STAGES, Stage, Target, Toolchain
+from tsubu_runtime.bundle.manifest import Target, Toolchain
 from tsubu_runtime.bundle.remedies import build_here
 from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process.interrupts import deferred_interrupt
@@ -82,17 +82,8 @@ class TensorRt(GpuBackend):
             gpu.require_cuda(min(majors), library)
         return Support(library, gpu.name, cls.precisions_on(gpu.arch), gpu.arch)
 
-    def load(self, bundle: Bundle, target: Target, stream: int) -> Library:
-        built, here = target.engine, toolchain_for(self.support.gpu_arch or "")
-        rebuild = build_here(bundle.folder, bundle.manifest, self.name)
-        if built != here:
-            origin = f"{built.library} {built.version} on {built.gpu_arch}" if built else "an unnamed library"
-            raise BackendError(
-                f"the engines are for {origin}, and this machine has {self.support.library} on {here.gpu_arch} "
-                f"({self.device}). {rebuild}"
-            )
-        with deferred_interrupt():
-            return _Engines(bundle, target, stream, rebuild)
+    def open_library(self, stream: int) -> Library:
+        return _Engines(self.bundle, self.target, stream)
 
 
 class _Kernels:
@@ -134,7 +125,9 @@ class _Context:
 
 
 class _Engine:
-    def __init__(self, trt: Any, stage: Stage, engine: Any, identity: str, rebuild: str) -> None:
+    def __init__(self, trt: Any, stage: str, engine: Any, identity: str, rebuild: str, recorded: bool) -> None:
+        """`recorded` is whether its runs go into CUDA graphs."""
+        self._recorded = recorded
         self._trt, self._stage, self._engine, self._rebuild = trt, stage, engine, rebuild
         self._contexts: weakref.WeakSet[_Context] = weakref.WeakSet()
         self._shared: _Context | None = None
@@ -182,7 +175,7 @@ class _Engine:
         if context.raw is None:
             raise failure(f"start the {self._stage} engine")
         self._contexts.add(context)
-        if self._stage != "step":  # a graph is valid only while its context keeps the shape that it was recorded at
+        if not self._recorded:  # a graph is valid only while its context keeps the shape that it was recorded at
             self._shared = context
         return context
 
@@ -204,26 +197,27 @@ class _Engine:
 
 
 class _Engines(Library):
-    def __init__(self, bundle: Bundle, target: Target, stream: int, rebuild: str) -> None:
-        trt = libraries.tensorrt()
-        self._stream, self._engines = stream, dict[Stage, _Engine]()
+    @deferred_interrupt()
+    def __init__(self, bundle: Bundle, target: Target, stream: int) -> None:
+        self._trt, self._bundle, self._target, self._stream = libraries.tensorrt(), bundle, target, stream
+        self._engines: dict[str, _Engine] = {}
         try:
-            self._runtime = trt.Runtime(error_logger(trt))
+            self._runtime = self._trt.Runtime(error_logger(self._trt))
         except TypeError:  # how the bindings report a constructor that failed
             raise failure("start") from None
-        try:
-            for stage in STAGES:
-                with bundle.loading(target.stages[stage]) as (path, *_):
-                    engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
-                if engine is None:
-                    raise failure(f"load {path}", rebuild)
-                identity = bundle.manifest.files[target.stages[stage][0]].xxh3
-                self._engines[stage] = _Engine(trt, stage, engine, identity, rebuild)
-        except BaseException:
-            self.close()
-            raise
 
-    def prepare(self, stage: Stage, inputs: dict[str, Tensor]) -> Launch:
+    @deferred_interrupt()
+    def load(self, stage: str) -> None:
+        bundle, files = self._bundle, self._target.stages[stage].files
+        rebuild = build_here(bundle.folder, bundle.manifest, TensorRt.name)
+        with bundle.loading(files) as (path, *_):
+            engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+        if engine is None:
+            raise failure(f"load {path}", rebuild)
+        identity, recorded = bundle.manifest.files[files[0]].xxh3, stage in bundle.manifest.loop.body
+        self._engines[stage] = _Engine(self._trt, stage, engine, identity, rebuild, recorded)
+
+    def prepare(self, stage: str, inputs: dict[str, Tensor]) -> Launch:
         return self._engines[stage].prepare(inputs, self._stream)
 
     def close(self) -> None:

@@ -13,8 +13,9 @@ import numpy as np
 import xxhash
 from pydantic import ValidationError
 
+from tsubu_runtime.bundle import versions
 from tsubu_runtime.bundle.files import CheckedFile, Reader
-from tsubu_runtime.bundle.manifest import FORMAT, KIND, MANIFEST, MAX_BYTES, File, Manifest, Stage, Table, Target
+from tsubu_runtime.bundle.manifest import FORMAT, KIND, MANIFEST, MAX_BYTES, File, Manifest, Table, Target
 from tsubu_runtime.bundle.remedies import MEND
 from tsubu_runtime.bundle.tokenizer import Tokenizer
 from tsubu_runtime.errors import BundleError, NewerFormat
@@ -85,8 +86,13 @@ def read_manifest(folder: Path) -> Manifest:
         raise NewerFormat(
             f"{folder} has bundle format {data['format']}, newer than this tsubu's {FORMAT}; upgrade tsubu"
         )
+    if features := versions.lacking_features(data):
+        raise NewerFormat(f"{folder} requires {str(features[0])[:80]!r}, which this tsubu lacks; upgrade tsubu")
+    known = versions.without_unknown(versions.from_format_1(data) if data.get("format") == 1 else data)
+    if not known["targets"] and any(name.startswith("target") for name in known["skipped"]):
+        raise NewerFormat(f"{folder} has no target that this tsubu knows ({known['skipped'][-1][:80]}); upgrade tsubu")
     try:
-        manifest = Manifest.model_validate(data)
+        manifest = Manifest.model_validate(known)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         place = ".".join(map(str, first["loc"]))[:200] or "its top"
@@ -123,8 +129,8 @@ class Bundle:
             self._checked[name] = CheckedFile(self.folder / name, self.manifest.files[name])
         return self._checked[name].path
 
-    def stage(self, target: Target, stage: Stage) -> Path:
-        main, *_ = map(self.file, target.stages[stage])
+    def stage(self, target: Target, stage: str) -> Path:
+        main, *_ = map(self.file, target.stages[stage].files)
         return main
 
     @contextmanager

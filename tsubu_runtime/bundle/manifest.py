@@ -2,19 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+from pydantic import FailFast, Field, model_validator
+
+from tsubu_runtime.bundle.contract import Loop, Record, Stage
 
 MANIFEST = "manifest.json"
 KIND = "tsubu-bundle"
-FORMAT = 1
+FORMAT = 2
 MAX_TOKENS = 96
 PATCH = 32  # pixels on each side of one DiT token
 
-Stage = Literal["encoder", "conditioner", "step", "decoder"]
 BackendName = Literal["tensorrt", "cuda", "openvino", "cpu"]
 Precision = Literal["fp32", "fp16", "bf16"]
 SizeRounding = Literal["float64", "float32", "float16", "bfloat16"]
-STAGES: tuple[Stage, ...] = get_args(Stage)
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
 
@@ -30,10 +30,6 @@ Size = tuple[PositiveInt, PositiveInt]
 
 BundlePath = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9][A-Za-z0-9._-]*)*$")]
 """No component starts with a dot or a slash, so a path can't leave the bundle."""
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 class File(Record):
@@ -65,7 +61,7 @@ class Sampler(Record):
 
     @model_validator(mode="after")
     def _tables_fit(self) -> Self:
-        self.rows.require("rows", "float32", -1, 7)
+        self.rows.require("rows", "float32", -1, -1)
         self.starts.require("starts", "int32", -1)
         return self
 
@@ -103,13 +99,19 @@ class Toolchain(Record):
     gpu_arch: str
 
 
+class StageFiles(Record):
+    files: Annotated[tuple[BundlePath, ...], Field(min_length=1), FailFast()]
+    """The file to load, then the files that it refers to."""
+    precision: Precision
+
+
 class Target(Record):
     """One way to run the bundle."""
 
     backend: BackendName
     precision: Precision
-    stages: dict[Stage, Annotated[tuple[BundlePath, ...], FailFast()]]
-    """The file to load, then the files that it refers to."""
+    """That of its step, by which it is chosen and its whole calls are judged."""
+    stages: dict[str, StageFiles]
     engine: Toolchain | None = None
     verified_on: Annotated[tuple[str, ...], FailFast()] = ()
     """Fingerprints under which the build checked it. Anywhere else the runtime checks the probes first."""
@@ -118,12 +120,12 @@ class Target(Record):
 class Probe(Record):
     """One run of one stage in FP32 PyTorch."""
 
-    stage: Stage
+    stage: str
     label: str
     inputs: dict[str, Table]
     outputs: dict[str, Table]
-    limits: dict[Precision, dict[str, float]]
-    """The largest relative L2 distance allowed for each output."""
+    limits: dict[str, dict[str, float]]
+    """By precision, the largest relative L2 distance allowed for each output."""
 
     @model_validator(mode="after")
     def _can_be_judged(self) -> Self:
@@ -143,10 +145,11 @@ class Call(Record):
     steps: PositiveInt
     sampler: str
     guidance: float
+    tolerance: float = 0.0
     seed: NonNegativeInt
     patches: Table
     """The final state, [H/32 * W/32, 128]."""
-    limits: dict[Precision, float]
+    limits: dict[str, float]
 
 
 class Model(Record):
@@ -160,11 +163,15 @@ class Model(Record):
     """The evidence that the weights were read rightly, or why there is none."""
     reading: BundlePath | None = None
     """The file that says how they were read."""
+    licences: tuple[BundlePath, ...] = ()
 
 
 class Manifest(Record):
     kind: Literal["tsubu-bundle"] = "tsubu-bundle"
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """That of the file. An older one has been migrated by the time that it is read as this."""
+    built_by: str | None = None
+    """The version of tsubu."""
     model: Model
     limits: Limits
     tokenizer: BundlePath
@@ -176,17 +183,36 @@ class Manifest(Record):
     """The first is the default."""
     samplers: dict[str, Sampler]
     size_rounding: SizeRounding = "float64"
+    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The default of a call."""
+    stages: dict[str, Stage]
+    loop: Loop
     targets: Annotated[tuple[Target, ...], Field(min_length=1), FailFast()]
     """Fastest first."""
     probes: Annotated[tuple[Probe, ...], Field(min_length=1), FailFast()]
     calls: Annotated[tuple[Call, ...], FailFast()] = ()
     files: dict[BundlePath, File]
+    skipped: tuple[str, ...] = Field(default=(), exclude=True)
+    """What the file has that only a later tsubu can read."""
+
+    @property
+    def needed_stages(self) -> tuple[str, ...]:
+        """Those of every picture. Any other is optional: a target may lack it, and it loads on first use."""
+        return tuple(dict.fromkeys(["encoder", *self.loop.before, *self.loop.body, "decoder"]))
+
+    def takes(self, tensor: str) -> bool:
+        """Whether the loop makes any use of one of the host's tensors."""
+        return any(tensor in self.stages[stage].inputs for stage in (*self.loop.before, *self.loop.body))
 
     @model_validator(mode="after")
     def _has_every_stage(self) -> Self:
-        for target in self.targets:
-            if not all(target.stages.get(stage) for stage in STAGES):
-                raise ValueError(f"the {target.backend} target lacks a stage")
+        for stage in self.needed_stages:
+            if stage not in self.stages:
+                raise ValueError(f"it doesn't declare the {stage} stage")
+            for target in self.targets:
+                if stage not in target.stages:
+                    raise ValueError(f"the {target.backend} target lacks a stage, the {stage}")
+        self.loop.check(self.stages)
         return self
 
     @model_validator(mode="after")
@@ -196,4 +222,6 @@ class Manifest(Record):
         self.boundary_mean.require("boundary_mean", "float32", -1)
         if self.eos_id >= self.embeddings.shape[0]:
             raise ValueError("eos_id has no embedding")
+        if any(sampler.rows.shape[1] < self.loop.width for sampler in self.samplers.values()):
+            raise ValueError("a sampler lacks a column that the loop names")
         return self

@@ -50,9 +50,10 @@ class Report:
         self._bar.update(self._task, completed=self._saved + batch * share, description=doing)
         self._show_bar(True)
 
-    def timings(self, seconds: dict[str, float]) -> None:
+    def timings(self, seconds: dict[str, float], evaluations: list[int]) -> None:
         if self._verbose:
-            console.errors.print(", ".join(f"{stage} {spent:.3f} s" for stage, spent in seconds.items()))
+            stages = ", ".join(f"{stage} {spent:.3f} s" for stage, spent in seconds.items())
+            console.errors.print(f"{stages}; evaluations {', '.join(map(str, evaluations))}")
 
     def save(self, write: Callable[[], Path]) -> None:
         with deferred_interrupt():  # so that every file is counted

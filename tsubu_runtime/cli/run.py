@@ -40,6 +40,9 @@ def run(
     cfg: Annotated[float, typer.Option(help="The guidance scale. Higher follows the prompt more closely.")] = 4.0,
     negative_prompt: Annotated[str, typer.Option(help="What to steer away from.")] = "",
     sampler: Annotated[str, typer.Option(help="heun, euler or multistep.")] = "heun",
+    tolerance: Annotated[
+        float | None, typer.Option(help="Lets heun skip evaluations: 0 none, 1 all. Default: the bundle's.")
+    ] = None,
     original_size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT of the original, before any crop.")] = None,
     crop_top: Annotated[int, typer.Option(help="Pixels cut from the top of the resized original.")] = 0,
     crop_left: Annotated[int, typer.Option(help="Pixels cut from the left of the resized original.")] = 0,
@@ -66,6 +69,7 @@ def run(
         "guidance_scale": cfg,
         "num_images_per_prompt": count,
         "sampler": sampler,
+        "tolerance": tolerance,
         "original_size": None if original_size is None else parse_size(original_size)[::-1],
         "crops_coords_top_left": (crop_top, crop_left),
     }
@@ -94,7 +98,7 @@ def run(
         console.errors.print(f"{engines} on {pipe.backend} ({pipe.precision}, {pipe.device}), seed {first.seed}")
         with Report(total, bundle.manifest.limits.max_batch, steps, verbose) as report:
             for result in pipe.stream(jobs(), after_step=report.step):
-                report.timings(result.timings)
+                report.timings(result.timings, result.evaluations)
                 for job, image in zip(result.jobs, result.images, strict=True):
                     report.save(partial(destination.save, file_stem(job), png.encode(image)))
 

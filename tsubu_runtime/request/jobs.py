@@ -32,10 +32,13 @@ class Job:
     seed: int
     latent: np.ndarray | None = None
     """[32, H/16, W/16], used in place of the seed's noise."""
+    tolerance: float = 0.0
+    first_step: int = 0
+    """The step to start at. `latent` is then the state at that step's time."""
 
     @property
     def batch_key(self) -> tuple[int, int, int, str]:
-        """Jobs with equal keys can share engine calls."""
+        """Jobs with equal keys can share a batch."""
         return self.framing.width, self.framing.height, self.steps, self.sampler
 
 
@@ -70,6 +73,7 @@ class Planner:
         manifest = bundle.manifest
         self._limits, self._samplers, self._tokenizer = manifest.limits, list(manifest.samplers), bundle.tokenizer
         self._channels, self._rounding = manifest.boundary_mean.shape[0], manifest.size_rounding
+        self._tolerance_default, self._takes = manifest.tolerance, manifest.takes
         self.sizes = [(bucket.width, bucket.height) for bucket in manifest.buckets]
 
     @refuses_other_arguments
@@ -86,6 +90,7 @@ class Planner:
         seed: int | None = None,
         num_images_per_prompt: int = 1,
         sampler: str = "heun",
+        tolerance: float | None = None,
         original_size: tuple[int, int] | None = None,
         crops_coords_top_left: tuple[int, int] = (0, 0),
         latents: np.ndarray | None = None,
@@ -112,6 +117,7 @@ class Planner:
             self._guidance(guidance_scale),
             self._sampler(sampler),
         )
+        tolerance = self._tolerance(self._tolerance_default if tolerance is None else tolerance)
         first = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0, MAX_SEED - count + 1)
         framing = self._framing(width, height, original_size, crops_coords_top_left)
         starts = [None] * count if latents is None else self._latents(latents, count, framing)
@@ -120,7 +126,9 @@ class Planner:
         texts |= {text: self.tokenize(text, "negative_prompt") for text in set(negatives) - texts.keys()}
         pairs = zip(prompts, negatives * (len(prompts) // len(negatives)), strict=True)
         rows = [(texts[text], texts[negative]) for text, negative in pairs for _ in range(copies)]
-        return [Job(*row, framing, steps, sampler, guidance, first + i, starts[i]) for i, row in enumerate(rows)]
+        return [
+            Job(*row, framing, steps, sampler, guidance, first + i, starts[i], tolerance) for i, row in enumerate(rows)
+        ]
 
     def check(self, job: Any) -> None:
         """Refuses a job that no call could have planned, such as one that was changed with `dataclasses.replace`."""
@@ -146,6 +154,9 @@ class Planner:
             raise RequestError("a job's prompts must come from `plan.tokenize`")
         self._steps(job.steps)
         self._guidance(job.guidance)
+        self._tolerance(job.tolerance)
+        if whole_number("first_step", job.first_step, 0, job.steps - 1) and not self._takes("first_step"):
+            raise RequestError("this bundle can only start at step 0; build it again with this tsubu")
         if self._sampler(job.sampler) != job.sampler:
             raise RequestError("a job's sampler is in lower case")
         whole_number("seed", job.seed, 0, MAX_SEED)
@@ -183,6 +194,16 @@ class Planner:
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value <= high and not value < 0):
             raise RequestError(
                 f"the guidance scale must be a number from 0 to {high:g}, not {shown(value)}", "guidance_scale"
+            )
+        return float(value)
+
+    def _tolerance(self, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value <= 1 and not value < 0):
+            raise RequestError(f"tolerance must be a number from 0 to 1, not {shown(value)}", "tolerance")
+        if value and not self._takes("tolerance"):
+            raise RequestError(
+                "this bundle has no error control; leave the tolerance out, or build the bundle again with this tsubu",
+                "tolerance",
             )
         return float(value)
 

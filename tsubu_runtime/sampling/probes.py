@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ from tsubu_runtime.bundle.manifest import Call, Target
 from tsubu_runtime.bundle.remedies import build_here
 from tsubu_runtime.errors import BackendError, NumericalError, RequestError
 from tsubu_runtime.request.jobs import Job, Planner
-from tsubu_runtime.sampling.rows import Rows
 from tsubu_runtime.sampling.stages import Stages
 
 
@@ -36,10 +35,13 @@ class Comparison(NamedTuple):
     limit: float
 
 
-def run_probes(bundle: Bundle, backend: Backend) -> Iterator[Comparison]:
+def run_probes(bundle: Bundle, backend: Backend, stages: Collection[str]) -> Iterator[Comparison]:
     for probe in bundle.manifest.probes:
-        results = backend.run(probe.stage, bundle.tables(probe.inputs))
-        for name, limit in probe.limits[backend.precision].items():
+        if probe.stage not in stages:
+            continue
+        inputs = bundle.tables(probe.inputs)
+        results = backend.run(probe.stage, inputs | bundle.manifest.stages[probe.stage].defaults(inputs))
+        for name, limit in probe.limits[backend.target.stages[probe.stage].precision].items():
             found = distance(results[name], bundle.table(probe.outputs[name]))
             yield Comparison(probe.stage, probe.label, name, found, limit)
 
@@ -54,9 +56,8 @@ def run_calls(bundle: Bundle, backend: Backend) -> Iterator[Comparison]:
     for _, alike in itertools.groupby(planned, lambda pair: pair[0].batch_key):
         while batch := list(itertools.islice(alike, bundle.manifest.limits.max_batch)):
             jobs, calls = zip(*batch, strict=True)
-            rows = Rows.of(jobs)
             try:
-                states = stages.sample(jobs, stages.condition(jobs[0], rows, stages.encode(rows.texts, {})), None)
+                states = stages.sample(jobs, stages.condition(jobs, stages.encode(jobs, {})), None).patches
             except NumericalError:
                 states = np.full((len(jobs), 1), np.nan)
             for call, state in zip(calls, states, strict=True):
@@ -75,6 +76,7 @@ def _job(plan: Planner, call: Call) -> Job:
         guidance_scale=call.guidance,
         seed=call.seed,
         sampler=call.sampler,
+        tolerance=call.tolerance,
         original_size=(call.original_size[1], call.original_size[0]),
         crops_coords_top_left=(0, call.crop_left),
     )[0]
@@ -89,7 +91,8 @@ def check_once(bundle: Bundle, target: Target, backend: Backend) -> None:
     with contextlib.suppress(OSError):
         if receipt.exists():
             return
-    for stage, label, output, found, limit in itertools.chain(run_probes(bundle, backend), run_calls(bundle, backend)):
+    comparisons = run_probes(bundle, backend, bundle.manifest.needed_stages), run_calls(bundle, backend)
+    for stage, label, output, found, limit in itertools.chain(*comparisons):
         if found > limit:
             raise BackendError(
                 f"the {stage} stage is wrong on {backend.fingerprint}: its {output} ({label}) is "

@@ -18,7 +18,7 @@ class Rows:
     """The prompts of the leading rows. The remaining rows stand for the empty prompt."""
     micro: np.ndarray
     routing: dict[str, np.ndarray]
-    """The step's inputs that tie rows to images."""
+    """The loop's inputs that tie rows to images."""
 
     @classmethod
     def of(cls, jobs: Sequence[Job]) -> "Rows":
@@ -36,17 +36,10 @@ class Rows:
         features = [job.framing.features() for job in jobs]
         return cls([prompt for _, prompt in rows[:with_text]], np.stack([features[i] for i, _ in rows]), routing)
 
-    def conditioner_inputs(
-        self, encoded: Mapping[tuple[int, ...], np.ndarray], times: np.ndarray
-    ) -> dict[str, np.ndarray]:
+    def text_inputs(self, encoded: Mapping[tuple[int, ...], np.ndarray]) -> dict[str, np.ndarray]:
         states = [encoded[prompt.ids] for prompt in self.texts]
         valid = [np.ones(len(state), np.float32) for state in states]
-        return {
-            "hidden": pad(states),
-            "valid": pad(valid),
-            "micro": self.micro,
-            "times": np.ascontiguousarray(times),
-        }
+        return {"hidden": pad(states), "valid": pad(valid), "micro": self.micro}
 
 
 def pad(sequences: Sequence[np.ndarray]) -> np.ndarray:

@@ -14,14 +14,19 @@ logger = logging.getLogger("tsubu")
 
 
 def find_target(bundle: Bundle, name: str) -> Target:
-    """The back end's first target at a precision that this machine has."""
+    """The back end's first target that this machine can run."""
     if name not in BACKENDS:
         raise RequestError(f"there is no back end {name!r}; choose from auto, {', '.join(BACKENDS)}", "backend")
     support = backend_class(name).detect()
     built = [target for target in bundle.manifest.targets if target.backend == name]
     for target in built:
-        if target.precision in support.precisions or target.engine:  # an engine explains its own mismatch
+        if support.runs(target):
             return target
+    if toolchains := [f"{t.engine.library} {t.engine.version} on {t.engine.gpu_arch}" for t in built if t.engine]:
+        raise BackendError(
+            f"the engines are for {', '.join(dict.fromkeys(toolchains))}, and this machine has {support.library} on "
+            f"{support.gpu_arch} ({support.device}). {build_here(bundle.folder, bundle.manifest, name)}"
+        )
     lacking = f"no {' or '.join(support.precisions)} files" if built else "no files"
     raise BackendError(f"{bundle.folder} has {lacking} for {name}. {build_here(bundle.folder, bundle.manifest, name)}")
 

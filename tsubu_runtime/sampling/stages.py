@@ -1,31 +1,40 @@
-"""One batch of jobs through the four stages."""
+"""One batch of jobs through a bundle's stages."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from tsubu_runtime.backends import Arrays, Backend
 from tsubu_runtime.bundle.folder import Bundle, bf16_to_fp32
-from tsubu_runtime.bundle.manifest import PATCH, Stage
-from tsubu_runtime.bundle.tokenizer import Prompt
+from tsubu_runtime.bundle.manifest import PATCH
 from tsubu_runtime.errors import NumericalError
 from tsubu_runtime.request.jobs import Job
-from tsubu_runtime.sampling import noise
+from tsubu_runtime.sampling import loop, noise
 from tsubu_runtime.sampling.rows import Rows, pad, to_patches
 
 Encoded = Mapping[tuple[int, ...], np.ndarray]
 """Token ids to the encoder's output [L, width]."""
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Samples:
+    patches: np.ndarray  # [B, H/32, W/32, 128]
+    evaluations: list[int]
 
 
 class Stages:
-    """Not thread-safe; `Pipeline` holds the lock."""
+    """Not thread-safe; `Pipeline` holds the lock. The jobs of a batch have one `batch_key`."""
 
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         manifest, table = bundle.manifest, bundle.table
         self.backend = backend
+        self._damaged, self._stages, self._loop = bundle.damaged, manifest.stages, manifest.loop
         self._embeddings = bundle.rows(manifest.embeddings)
         self._empty: Encoded = {(manifest.eos_id,): table(manifest.empty_hidden)}
-        self._mean = table(manifest.boundary_mean)
+        self._channels = manifest.boundary_mean.shape[0]
         self._samplers = {name: (table(entry.rows), table(entry.starts)) for name, entry in manifest.samplers.items()}
         self._rope = {(b.width, b.height): {"cos": table(b.cos), "sin": table(b.sin)} for b in manifest.buckets}
         for name, (rows, starts) in self._samplers.items():
@@ -33,48 +42,37 @@ class Stages:
                 if steps + 1 >= len(starts) or not 0 <= int(starts[steps]) < int(starts[steps + 1]) - 1 < len(rows):
                     raise bundle.damaged(f"{name} has no schedule for {steps} steps")
 
-    def encode(self, prompts: Iterable[Prompt], known: Encoded) -> Encoded:
+    def encode(self, jobs: Sequence[Job], known: Encoded) -> Encoded:
         """Runs the encoder on the prompts that are neither empty nor `known`."""
-        wanted, found = dict.fromkeys(prompt.ids for prompt in prompts), {**known, **self._empty}
-        if missing := [ids for ids in wanted if ids not in found]:
-            embeddings = pad([bf16_to_fp32(self._embeddings(ids)) for ids in missing])
+        wanted, found = dict.fromkeys(prompt.ids for prompt in Rows.of(jobs).texts), {**known, **self._empty}
+        for texts in self._groups([ids for ids in wanted if ids not in found]):
+            embeddings = pad([bf16_to_fp32(self._embeddings(ids)) for ids in texts])
             hidden = self.backend.run("encoder", {"embeddings": embeddings})["hidden"]
-            found |= {ids: state[: len(ids)] for ids, state in zip(missing, hidden, strict=True)}
-            self._require_finite("encoder", [found[ids] for ids in missing])
-        return {ids: found[ids] for ids in wanted}
+            found |= {ids: state[: len(ids)] for ids, state in zip(texts, hidden, strict=True)}
+            self._require_finite("encoder", [found[ids] for ids in texts])
+        return {ids: found[ids] for ids in (*wanted, *self._empty)}
 
-    def schedule(self, job: Job) -> np.ndarray:
-        """One row for each evaluation: its time, then the step's six coefficients."""
-        rows, starts = self._samplers[job.sampler]
-        return rows[starts[job.steps] : starts[job.steps + 1]]
+    def condition(self, jobs: Sequence[Job], encoded: Encoded) -> list[Arrays]:
+        """What the loop starts from, for each group of images that run together."""
+        return [self._condition(group, encoded) for group in self._groups(jobs)]
 
-    def condition(self, job: Job, rows: Rows, encoded: Encoded) -> Arrays:
-        outputs = self.backend.run("conditioner", rows.conditioner_inputs(encoded, self.schedule(job)[1:, 0]))
-        self._require_finite("conditioner", outputs.values())
-        return outputs | rows.routing
-
-    def sample(self, jobs: Sequence[Job], conditions: Arrays, after_step: Callable[[], None] | None) -> np.ndarray:
-        """The final state as patches [B, H/32, W/32, 128]."""
-        framing, steps, schedule = jobs[0].framing, jobs[0].steps, self.schedule(jobs[0])
-        shape = (len(self._mean), 2 * framing.height // PATCH, 2 * framing.width // PATCH)
-        latents = [noise.randn(int(job.seed), shape) if job.latent is None else job.latent for job in jobs]
-        start = to_patches(np.stack(latents))
-        state = start.reshape(len(jobs), -1, start.shape[-1])
-        # At time 0 the network has no weight in the velocity, so the first row needs no evaluation.
-        velocity = self._mean.repeat(4) - state
-        inputs = conditions | self._rope[framing.width, framing.height]
-        inputs |= {"state": state + schedule[0, 5] * velocity, "previous": velocity}
-
-        def after_evaluation(index: int) -> None:
-            evaluations = len(schedule) - 1
-            for _ in range(index * steps // evaluations, (index + 1) * steps // evaluations):
-                assert after_step
-                after_step()
-
-        timeline, coefficients = inputs.pop("timeline"), np.ascontiguousarray(schedule[1:, 1:])
-        state = self.backend.sample(inputs, timeline, coefficients, after_evaluation if after_step else None)
-        self._require_finite("step", [state])
-        return state.reshape(start.shape)
+    def sample(self, jobs: Sequence[Job], conditions: list[Arrays], after_step: Callable[[], None] | None) -> Samples:
+        framing, steps, rows = jobs[0].framing, jobs[0].steps, len(self._schedule(jobs[0]))
+        states, evaluations, reported = [], [], 0
+        for index, tensors in enumerate(conditions):
+            counts = np.zeros(len(tensors["noise"]), int)
+            with self.backend.workspace(tensors) as workspace:
+                for progress in loop.follow(self._loop, workspace, rows, steps):
+                    counts[:] = progress[:, loop.EVALUATIONS]
+                    done = (index * steps + min(int(progress[:, loop.STEPS_DONE].min()), steps)) // len(conditions)
+                    while after_step and reported < done:
+                        reported += 1
+                        after_step()
+                states.append(workspace.read(self._loop.result))
+            evaluations += counts.tolist()
+            self._require_finite("step", states[-1:])
+        grid = (len(jobs), framing.height // PATCH, framing.width // PATCH, -1)
+        return Samples(np.concatenate(states).reshape(grid), evaluations)
 
     def decode(self, patches: np.ndarray) -> np.ndarray:
         """One image's patches to RGB [H, W, 3] in [0, 1]. A batch would cost memory and gain no speed."""
@@ -82,7 +80,56 @@ class Stages:
         self._require_finite("decoder", [pixels])
         return np.clip(pixels, 0, 1, out=pixels)
 
-    def _require_finite(self, stage: Stage, arrays: Iterable[np.ndarray]) -> None:
+    def _groups(self, items: Sequence[_Item]) -> list[Sequence[_Item]]:
+        return [items] if items and self.backend.batches else [[item] for item in items]
+
+    def _schedule(self, job: Job) -> np.ndarray:
+        rows, starts = self._samplers[job.sampler]
+        return rows[starts[job.steps] : starts[job.steps + 1]]
+
+    def _condition(self, jobs: Sequence[Job], encoded: Encoded) -> Arrays:
+        tensors = self._host_tensors(jobs, encoded)
+        for stage in self._loop.before:
+            self._complete(stage, tensors)
+            outputs = self.backend.run(stage, {name: tensors[name] for name in self._stages[stage].inputs})
+            self._require_finite(stage, outputs.values())
+            tensors |= outputs
+        try:
+            tensors |= {name: tensors[table][0] for name, table in self._loop.scanned.items()}
+        except KeyError as error:
+            raise self._damaged(f"nothing gives the loop its {error}") from None
+        made: set[str] = set()
+        for stage in self._loop.body:
+            self._complete(stage, tensors, made)
+            made |= self._stages[stage].outputs.keys()
+        return tensors
+
+    def _host_tensors(self, jobs: Sequence[Job], encoded: Encoded) -> Arrays:
+        framing, rows, schedule = jobs[0].framing, Rows.of(jobs), self._schedule(jobs[0])
+        shape = (self._channels, 2 * framing.height // PATCH, 2 * framing.width // PATCH)
+        latents = [noise.randn(int(job.seed), shape) if job.latent is None else job.latent for job in jobs]
+        columns = {name: at if isinstance(at, int) else slice(*at) for name, at in self._loop.columns.items()}
+        return {
+            **rows.routing,
+            **rows.text_inputs(encoded),
+            **self._rope[framing.width, framing.height],
+            **{name: np.ascontiguousarray(schedule[:, at]) for name, at in columns.items()},
+            "noise": to_patches(np.stack(latents)).reshape(len(jobs), -1, 4 * self._channels),
+            "first_step": np.array([job.first_step for job in jobs], np.float32),
+            "tolerance": np.array([job.tolerance for job in jobs], np.float32),
+        }
+
+    def _complete(self, stage: str, tensors: Arrays, made_later: Collection[str] = ()) -> None:
+        """Adds the defaults of the stage's inputs."""
+        try:
+            tensors |= self._stages[stage].defaults(tensors)
+            lacking = [name for name in self._stages[stage].inputs if name not in tensors and name not in made_later]
+        except KeyError as error:
+            lacking = [error.args[0]]
+        if lacking:
+            raise self._damaged(f"nothing gives the {stage} stage its {lacking[0]}")
+
+    def _require_finite(self, stage: str, arrays: Iterable[np.ndarray]) -> None:
         if not all(np.isfinite(array).all() for array in arrays):
             backend = self.backend
             remedy = (

@@ -29,6 +29,7 @@ _AS_IN_PIPELINE = {
     "num_inference_steps",
     "guidance_scale",
     "sampler",
+    "tolerance",
     "original_size",
     "crops_coords_top_left",
 }
@@ -47,13 +48,14 @@ async def generate(service: Service, body: ImageRequest, root: str) -> Response:
 
     start = time.perf_counter()
     files = await asyncio.to_thread(lambda: [_encode(sizes.fit(image, size), body) for image in output.images])
+    facts = zip(output.seeds, output.evaluations, output.truncated, strict=True)
     result = ImageResponse(
         created=int(time.time()),
         model=model,
         size=format_sizes([size]),
         resized_from=None if bucket == size else format_sizes([bucket]),
         output_format=body.output_format,
-        data=[Picture(seed=seed, truncated=cut) for seed, cut in zip(output.seeds, output.truncated, strict=True)],
+        data=[Picture(seed=seed, evaluations=count, truncated=cut) for seed, count, cut in facts],
         timings=output.timings | {"image_encoding": time.perf_counter() - start},
     )
     if body.wants_url:

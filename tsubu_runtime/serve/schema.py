@@ -33,6 +33,9 @@ class ImageRequest(BaseModel):
     num_inference_steps: int | None = Field(None, description="Default: 28.")
     guidance_scale: float | None = Field(None, description="Default: 4.")
     sampler: str | None = Field(None, description="heun (the default), euler or multistep.")
+    tolerance: float | None = Field(
+        None, description="Lets heun skip evaluations: 0 none, 1 all. Default: the bundle's."
+    )
     original_size: list[int] | None = Field(None, description="[height, width] before any crop.")
     crops_coords_top_left: list[int] | None = Field(None, description="[top, left].")
 
@@ -75,6 +78,7 @@ class Picture(BaseModel):
     b64_json: str | None = None
     url: str | None = Field(default=None, description="Needs no API key, and works for a few minutes.")
     seed: int = Field(description="Makes this picture again.")
+    evaluations: int = Field(description="How often the guided network ran.")
     truncated: bool = Field(description="Whether the prompt or the negative prompt was too long to be read in full.")
 
 
