@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from tests.helpers import QUICK, edit_manifest, stage_files
-from tsubu_runtime import BackendError, BundleError, Pipeline, TsubuError
+from tsubu_runtime import BackendError, BundleError, Pipeline, RequestError, TsubuError
 from tsubu_runtime.backends import backend_class
 from tsubu_runtime.bundle.folder import Bundle, find_bundle
 from tsubu_runtime.bundle.manifest import BundlePath, Manifest
@@ -54,11 +55,11 @@ def test_every_damaged_file_is_named(bundle_copy, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=2, targets="in another shape"), "format 2, newer than this tsubu's 1; upgrade"),
+        (lambda m: m.update(format=3, targets="in another shape"), "format 3, newer than this tsubu's 2; upgrade"),
         (lambda m: m.update(format=0), "damaged at format"),
         (lambda m: m.update(kind="other"), "not a tsubu manifest"),
         (lambda m: m.update(tokenizer="../tokenizer.json"), "stay inside the bundle"),
-        (lambda m: m["targets"][0]["stages"].update(step=["/etc/hostname"]), "stay inside the bundle"),
+        (lambda m: m["targets"][0]["stages"]["step"].update(files=["/etc/hostname"]), "stay inside the bundle"),
         (lambda m: m["targets"][0]["stages"].pop("step"), "lacks a stage"),
         (lambda m: m["files"].pop(m["tokenizer"]), "no checksum"),
         (lambda m: m["embeddings"].update(offset=10**9), "overruns"),
@@ -164,3 +165,16 @@ def test_bundles_of_every_released_format_still_run(archive, backend, tmp_path):
     with tarfile.open(archive) as contents:
         contents.extractall(tmp_path, filter="data")
     assert np.abs(picture(tmp_path / "bundle", backend) - np.load(tmp_path / "picture.npy")).max() < 1e-3
+
+
+def test_format_1_says_what_it_lacks(tmp_path):
+    with tarfile.open(Path(__file__).with_name("data") / "format-1.tar.xz") as contents:
+        contents.extractall(tmp_path, filter="data")
+    with Pipeline(tmp_path / "bundle", "cpu") as pipe:
+        seen = []
+        assert pipe("a fox", tolerance=0, callback=lambda done, _: seen.append(done)).evaluations == [55]
+        assert seen == list(range(1, 29))
+        with pytest.raises(RequestError, match="no error control; leave the tolerance out, or build"):
+            pipe("a fox", tolerance=0.01)
+        with pytest.raises(RequestError, match="can only start at step 0"):
+            pipe.run([replace(pipe.plan("a fox")[0], first_step=1)])

@@ -12,14 +12,14 @@ from tsubu_export.bundling import provenance
 from tsubu_export.errors import VerificationError
 from tsubu_export.verify.run import verify
 from tsubu_runtime import BackendError, Pipeline
-from tsubu_runtime.backends import Backend
+from tsubu_runtime.backends.workspace import InMemory
 from tsubu_runtime.bundle.folder import Bundle
 
 
-def zero_output(name):
+def zero_output(stage, name):
     def spoil(bundle):
         for target in bundle.manifest.targets:
-            path = bundle.folder / target.stages["conditioner"][0]
+            path = bundle.folder / target.stages[stage].files[0]
             model = onnx.load(path, load_external_data=False)
             node = next(node for node in model.graph.node if name in node.output)
             node.output[:] = [f"{name}.Before{len(model.graph.node)}"]
@@ -50,10 +50,14 @@ def rolled(table):
 
 THIRD_ROPE = change_tables(lambda m: [m.buckets[2].cos, m.buckets[2].sin], transposed)
 FAULTS = {
-    **{name: ("conditioner", zero_output(name)) for name in ("row_text", "text_rows", "has_text", "text_bias")},
+    **{
+        name: ("conditioner", zero_output("conditioner", name))
+        for name in ("row_text", "text_rows", "has_text", "text_bias")
+    },
+    **{name: ("start", zero_output("start", name)) for name in ("previous", "progress")},
+    **{name: ("update", zero_output("update", name)) for name in ("next_has_previous", "next_place")},
     "the third bucket's RoPE": ("pipeline", THIRD_ROPE),
     "embeddings": ("pipeline", change_tables(lambda m: [m.embeddings], rolled)),
-    "boundary mean": ("pipeline", change_tables(lambda m: [m.boundary_mean], rolled)),
     **{
         name: ("pipeline", change_tables(lambda m, name=name: [m.samplers[name].rows], lambda rows: 0.9 * rows))
         for name in ("heun", "euler", "multistep")
@@ -109,10 +113,10 @@ def test_buckets_that_trade_tables_in_the_manifest_are_caught(bundle_copy):
 
 
 def test_the_first_load_runs_the_back_ends_own_loop(bundle_copy, tmp_path, monkeypatch):
-    def stop_early(self, inputs, timeline, coefficients, after, real=Backend.sample):
-        return real(self, inputs, timeline[:-1], coefficients[:-1], after)
+    def forget_the_velocity(self, name, source, real=InMemory.copy):
+        real(self, name, name if name == "previous" else source)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(Backend, "sample", stop_early)
+    monkeypatch.setattr(InMemory, "copy", forget_the_velocity)
     with pytest.raises(BackendError, match=r"pipeline stage is wrong.*batch 3"):
         Pipeline(bundle_copy, "cpu")

@@ -54,7 +54,7 @@ def exact(tiny_bundle):
     ],
 )
 def test_pictures_match_the_cards_recipe(exact, models, call):
-    output = exact(**QUICK | call)
+    output = exact(**QUICK | call, tolerance=0)
     with torch.no_grad():
         latent = recipe.sample(models, output.jobs)
         wanted = models.decode(latent).clamp(0, 1).numpy()
@@ -72,7 +72,7 @@ def test_each_picture_of_a_split_batch_equals_its_solo_run(pipe):
     jobs += pipe.plan("a fox", guidance_scale=1, num_inference_steps=3)
     assert [job.seed for job in jobs[:6]] == [0, 1, 2, 3, 4, 5]
     for job, together in zip(jobs, pipe.run(jobs, "latent").images, strict=True):
-        assert relative(together, pipe.run([job], "latent").images[0]) < (1e-5 if pipe.precision == "fp32" else 1e-2)
+        assert np.array_equal(together, pipe.run([job], "latent").images[0])
 
 
 def test_a_b_a_and_earlier_results_survive(pipe):

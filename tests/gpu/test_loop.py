@@ -1,14 +1,22 @@
 """What the back ends ask of the driver, which only the fake GPU can tell."""
 
 import gc
+import shutil
+import tarfile
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.futures import LATE, grow
 from tests.gpu.test_replay import CHANGES, draw
+from tests.helpers import QUICK, edit_manifest
+from tsubu_export.verify.cases import FP32_LIMIT
 from tsubu_runtime import BackendError, Cancelled, Pipeline
 from tsubu_runtime.backends import gpu
+from tsubu_runtime.sampling.probes import distance
 
 
 def calls_of(fake, action):
@@ -17,12 +25,16 @@ def calls_of(fake, action):
     return fake.driver.calls.copy()
 
 
-def test_a_step_is_two_copies_on_the_gpu_and_one_launch(fake):
+def test_an_evaluation_is_one_launch_and_one_look_at_its_progress(fake):
     with fake.open() as pipe:
         for _ in range(2):  # the first picture grows the block
             draw(pipe, {"num_inference_steps": 8})
-        short, long = (calls_of(fake, lambda n=n: draw(pipe, {"num_inference_steps": n})) for n in (3, 8))
-    assert long - short == {"cuGraphLaunch": 10, "cuMemcpyDtoDAsync": 20}
+        short, long = (
+            calls_of(fake, lambda n=n: draw(pipe, {"num_inference_steps": n, "tolerance": 0})) for n in (3, 8)
+        )
+    assert long - short == dict.fromkeys(
+        ["cuGraphLaunch", "cuMemcpyDtoHAsync", "cuEventRecord", "cuEventSynchronize"], 10
+    )
     assert not short.keys() & {"cuMemAlloc", "cuMemFree", "cuStreamBeginCapture"}
 
 
@@ -37,10 +49,34 @@ def test_progress_follows_finished_work_with_more_queued(fake):
         draw(pipe, {"num_inference_steps": 28}, "latent")
         driver.evaluations, driver.calls = 0, Counter()
         with pytest.raises(Cancelled):
-            draw(pipe, {"num_inference_steps": 28, "callback": watch})
-        assert seen == [(finished, finished + gpu.AHEAD) for finished in (2, 4, 6, 8)]
-        assert driver.evaluations == 8 + gpu.AHEAD
+            draw(pipe, {"num_inference_steps": 28, "tolerance": 0, "callback": watch})
+        assert seen == [(finished, finished + gpu.DEPTH - 1) for finished in (1, 3, 5, 7)]
+        assert driver.evaluations == 7 + gpu.DEPTH - 1
         assert not any(driver.streams.values())
+
+
+def test_images_in_one_batch_go_at_their_own_pace_and_nothing_runs_in_vain(fake):
+    with fake.open() as pipe, Pipeline(fake.folder, "cpu") as plain:
+        (job,) = pipe.plan("a fox", seed=1, num_inference_steps=9, tolerance=0)
+        jobs = [replace(job, tolerance=1.0), replace(job, first_step=3), replace(job, first_step=8)]
+        pipe.run(jobs, "latent")
+        fake.driver.evaluations = 0
+        found, wanted = pipe.run(jobs, "latent"), plain.run(jobs, "latent")
+    assert found.evaluations == wanted.evaluations == [8, 11, 1] and fake.driver.evaluations == 11
+    assert distance(found.images, wanted.images) < FP32_LIMIT
+
+
+def test_a_later_bundle_and_one_of_format_1_replay_as_graphs(fake_cuda, tmp_path, graphs_on):
+    grow(later := shutil.copytree(fake_cuda.folder, tmp_path / "later"))
+    with fake_cuda.open() as plain, Pipeline(later, "cuda") as grown:
+        assert np.array_equal(draw(grown, LATE, "latent"), draw(plain, LATE, "latent") + 1)
+
+    with tarfile.open(Path(__file__).parents[1] / "data/format-1.tar.xz") as contents:
+        contents.extractall(tmp_path, filter="data")
+    edit_manifest(tmp_path / "bundle", lambda manifest: manifest["targets"][-1].update(backend="cuda"))
+    with Pipeline(tmp_path / "bundle", "cuda") as old:
+        assert np.abs(old("a fox", **QUICK).images - np.load(tmp_path / "picture.npy")).max() < 1e-3
+        assert fake_cuda.driver.graphs
 
 
 def test_the_graph_cache_is_bounded(fake, monkeypatch):
@@ -61,7 +97,7 @@ def test_closing_or_dropping_a_pipeline_frees_everything(fake):
         finish(pipe)
         del pipe
         gc.collect()
-        assert not (fake.driver.blocks or fake.driver.graphs or fake.driver.streams)
+        assert not (fake.driver.blocks or fake.driver.graphs or fake.driver.streams or fake.driver.pinned)
 
 
 def test_running_out_of_memory_is_an_error_and_the_next_call_works(fake):
@@ -96,4 +132,4 @@ def test_compiled_kernels_are_kept_for_the_next_load(fake_tensorrt, tmp_path, mo
         draw(pipe)
     assert fake_tensorrt.library.restored == []
     fake_tensorrt.open().close()
-    assert fake_tensorrt.library.restored == [b"kernels"] * 4
+    assert fake_tensorrt.library.restored == [b"kernels"] * 6

@@ -103,3 +103,5 @@ class Loop(Record):
                 raise ValueError(f"the loop can't carry {output} into {name}")
             if (inputs[name].axes, inputs[name].dtype) != (outputs[output].axes, outputs[output].dtype):
                 raise ValueError(f"the loop's {output} doesn't fit its {name}")
+        if self.progress and inputs[self.progress].axes[1:] != (3,):
+            raise ValueError("the loop's progress must be three numbers for each image")
