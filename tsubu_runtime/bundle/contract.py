@@ -1,6 +1,6 @@
 """The part of a manifest that says what each stage takes and gives, and how the loop ties the stages together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -18,7 +18,7 @@ class Port(Record):
     """An input or output of a stage."""
 
     axes: Annotated[tuple[Annotated[int, Field(ge=1, le=2**16)] | str, ...], Field(min_length=1, max_length=8)]
-    """A size, or a name. Within a stage, a name has one size."""
+    """A size, or a name. Within a stage, and across those of the loop, a name has one size."""
     dtype: Literal["float32", "int32"] = "float32"
     indexes: str | None = None
     """The axis whose positions its values are."""
@@ -57,13 +57,17 @@ class Stage(Record):
             if isinstance(axis, str)
         }
 
-    def defaults(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """For the inputs that `tensors` lacks."""
-        lacking = {name: port for name, port in self.inputs.items() if name not in tensors}
-        found = {name: tensors[port.default] for name, port in lacking.items() if isinstance(port.default, str)}
-        sizes = self.sizes({name: array.shape for name, array in {**tensors, **found}.items()})
-        filled = {name: port for name, port in lacking.items() if isinstance(port.default, float)}
-        return found | {name: np.full(port.shape(sizes), port.default, port.dtype) for name, port in filled.items()}
+
+def with_defaults(stage: Stage, tensors: Mapping[str, np.ndarray], in_loop: Sequence[Stage]) -> dict[str, np.ndarray]:
+    """Adds a value for each of the stage's inputs that has a default and lacks one. `in_loop` give the sizes."""
+    lacking = {name: port for name, port in stage.inputs.items() if name not in tensors}
+    found = {**tensors} | {
+        name: tensors[port.default] for name, port in lacking.items() if isinstance(port.default, str)
+    }
+    shapes = {name: array.shape for name, array in found.items()}
+    sizes = {axis: size for each in in_loop for axis, size in each.sizes(shapes).items()}
+    filled = {name: port for name, port in lacking.items() if isinstance(port.default, float)}
+    return found | {name: np.full(port.shape(sizes), port.default, port.dtype) for name, port in filled.items()}
 
 
 class Loop(Record):

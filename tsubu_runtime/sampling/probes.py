@@ -39,8 +39,7 @@ def run_probes(bundle: Bundle, backend: Backend, stages: Collection[str]) -> Ite
     for probe in bundle.manifest.probes:
         if probe.stage not in stages:
             continue
-        inputs = bundle.tables(probe.inputs)
-        results = backend.run(probe.stage, inputs | bundle.manifest.stages[probe.stage].defaults(inputs))
+        results = backend.run(probe.stage, bundle.tables(probe.inputs))
         for name, limit in probe.limits[backend.target.stages[probe.stage].precision].items():
             found = distance(results[name], bundle.table(probe.outputs[name]))
             yield Comparison(probe.stage, probe.label, name, found, limit)

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from tsubu_runtime.backends import Arrays, Backend
+from tsubu_runtime.bundle.contract import with_defaults
 from tsubu_runtime.bundle.folder import Bundle, bf16_to_fp32
 from tsubu_runtime.bundle.manifest import PATCH
 from tsubu_runtime.errors import NumericalError
@@ -122,7 +123,8 @@ class Stages:
     def _complete(self, stage: str, tensors: Arrays, made_later: Collection[str] = ()) -> None:
         """Adds the defaults of the stage's inputs."""
         try:
-            tensors |= self._stages[stage].defaults(tensors)
+            in_loop = [self._stages[name] for name in (*self._loop.before, *self._loop.body)]
+            tensors |= with_defaults(self._stages[stage], tensors, in_loop)
             lacking = [name for name in self._stages[stage].inputs if name not in tensors and name not in made_later]
         except KeyError as error:
             lacking = [error.args[0]]
