@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import command, relative, release_arguments
-from tsubu_export.graphs import Dialect, Graph, make_graph
+from tsubu_export.graphs import STAGES, Dialect, Graph, make_graph
 from tsubu_export.graphs.decoder import decoder_graph
 from tsubu_export.graphs.denoiser import EmptyPrompt, step_graph
+from tsubu_export.graphs.dialect import Reader
 from tsubu_export.graphs.standalone import size_features
 from tsubu_export.model.dit import BASE, DiT
 from tsubu_runtime.backends import libraries
-from tsubu_runtime.bundle.manifest import STAGES
 from tsubu_runtime.request.framing import Framing
 from tsubu_runtime.sampling.rows import to_patches
 
@@ -30,7 +30,15 @@ def load(graph, folder):
     return lambda **inputs: session.run(None, {name: np.asarray(value) for name, value in inputs.items()})[0]
 
 
-@pytest.fixture(scope="module", params=[Dialect(), Dialect(fused=True)], ids=lambda dialect: dialect.name)
+def checked(graph, folder):
+    graph.save(folder / "graph.onnx", one_file=True)
+    model = onnx.load(folder / "graph.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert [opset.domain for opset in model.opset_import] == [""]
+    return onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+
+
+@pytest.fixture(scope="module", params=[Dialect(), Dialect(reader=Reader.CUDA)], ids=lambda dialect: dialect.name)
 def encoder(request, models, tmp_path_factory):
     return load(make_graph("encoder", models, request.param), tmp_path_factory.mktemp("encoder"))
 
@@ -51,7 +59,7 @@ def test_encoder_keeps_the_cards_rounded_rope_frequencies(models):
     assert torch.equal(frequencies, exact.bfloat16().float()) and not torch.equal(frequencies, exact)
 
 
-@pytest.mark.parametrize("dialect", [Dialect(), Dialect(processor=True)], ids=lambda dialect: dialect.name)
+@pytest.mark.parametrize("dialect", [Dialect(), Dialect(reader=Reader.CPU)], ids=lambda dialect: dialect.name)
 def test_decoder_matches_diffusers_on_real_weights(dialect, tmp_path):
     try:
         vae = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse", use_safetensors=True).requires_grad_(False)
@@ -89,12 +97,12 @@ def test_five_input_dit_from_the_command(tiny_release, models, tmp_path):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("dialect", [Dialect(), Dialect(processor=True)], ids=lambda dialect: dialect.name)
+@pytest.mark.parametrize("dialect", [Dialect(), Dialect(reader=Reader.CPU)], ids=lambda dialect: dialect.name)
 def test_a_step_as_deep_as_bases_loads_with_its_weights_beside_it(dialect, tmp_path):
     dit = DiT(replace(BASE, width=32, heads=2, ffn=32, adapter_ffn=32, text_width=8)).requires_grad_(False)
-    step_graph(dit, EmptyPrompt.of(dit, torch.ones(1, 1, 8)), torch.zeros(32), dialect).save(tmp_path / "step.onnx")
+    step_graph(dit, EmptyPrompt.of(dit, torch.ones(1, 1, 8)), dialect).save(tmp_path / "step.onnx")
     session = libraries.onnxruntime().InferenceSession(tmp_path / "step.onnx", providers=["CPUExecutionProvider"])
-    assert [output.name for output in session.get_outputs()] == ["next_state", "velocity"]
+    assert [output.name for output in session.get_outputs()] == ["residual"]
 
 
 def test_size_features_in_a_graph_survive_huge_angles(tmp_path):
@@ -112,19 +120,15 @@ def test_size_features_in_a_graph_survive_huge_angles(tmp_path):
     check()
 
 
-@pytest.mark.parametrize("name", [*STAGES, "dit"])
+@pytest.mark.parametrize("name", ["encoder", "conditioner", "step", "decoder", "dit"])
 @pytest.mark.parametrize(
     "dialect",
-    [Dialect(precision, fused) for precision in ("fp32", "fp16", "bf16") for fused in (False, True)]
-    + [Dialect(precision, processor=True) for precision in ("fp32", "bf16")],
+    [Dialect(precision, reader) for precision in ("fp32", "fp16", "bf16") for reader in (Reader.STANDARD, Reader.CUDA)]
+    + [Dialect(precision, Reader.CPU) for precision in ("fp32", "bf16")],
     ids=lambda dialect: dialect.name,
 )
 def test_graphs_are_standard_and_have_the_precision_asked(models, name, dialect, tmp_path):
-    make_graph(name, models, dialect).save(tmp_path / "graph.onnx", one_file=True)
-    model = onnx.load(tmp_path / "graph.onnx")
-    onnx.checker.check_model(model, full_check=True)
-    assert [opset.domain for opset in model.opset_import] == [""]
-    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+    graph = checked(make_graph(name, models, dialect), tmp_path)
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     kinds = onnx.TensorProto
@@ -136,3 +140,27 @@ def test_graphs_are_standard_and_have_the_precision_asked(models, name, dialect,
     delicate = "Sin|Cos|Exp|Log|CumSum|Pow|Sqrt|Reciprocal|Reduce.*|.*Normalization|RotaryEmbedding"
     assert {types[node.input[0]] for node in graph.node if re.fullmatch(delicate, node.op_type)} == {kinds.FLOAT}
     assert {types[port.name] for port in (*graph.input, *graph.output)} <= {kinds.FLOAT, kinds.INT32, kinds.BOOL}
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_every_reader_gets_the_same_inputs_and_outputs(models, name, tmp_path):
+    first, *others = (make_graph(name, models, Dialect(reader=reader)) for reader in Reader)
+    assert all(other.contract == first.contract for other in others)
+    assert [node.name for node in checked(first, tmp_path).node if not node.name[0].isupper()] == []
+
+
+@pytest.mark.parametrize("reader", Reader, ids=lambda reader: reader.value)
+@pytest.mark.parametrize(("name", "source"), [("encoder", "encoder"), ("step", "dit"), ("decoder", "vae")])
+def test_weights_and_products_are_named_by_role(models, name, source, reader, tmp_path):
+    graph = checked(make_graph(name, models, Dialect("bf16", reader)), tmp_path)
+    parameters = dict(getattr(models, source).named_parameters())
+    weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == tensor.BFLOAT16}
+    products = [n for n in graph.node if n.op_type in ("MatMul", "Conv", "ConvTranspose") and n.input[1] in weights]
+    assert len(products) > 10
+    for node in products:
+        role, suffix = node.input[1].split(".weight")
+        assert f"{role}.weight" in parameters and node.name == f"{node.op_type}/{role}{suffix}"
+        if not suffix:
+            stored, own = onnx.numpy_helper.to_array(weights[node.input[1]]), parameters[f"{role}.weight"]
+            wanted = own.flatten(1).T if node.op_type == "MatMul" else own
+            assert np.array_equal(stored.astype(np.float32), wanted.bfloat16().float())

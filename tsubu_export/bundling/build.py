@@ -10,9 +10,9 @@ from typing import Any
 from tsubu_export import graphs
 from tsubu_export.bundling import engines, provenance, tables
 from tsubu_export.bundling.store import Part, Report, Staging, Store
-from tsubu_export.bundling.targets import GPU_BACKENDS, Choice, choices
+from tsubu_export.bundling.targets import Choice, choices
 from tsubu_export.errors import BuildError, VerificationError
-from tsubu_export.graphs.builder import Dialect
+from tsubu_export.graphs.dialect import Dialect, Reader
 from tsubu_export.graphs.sampler import LOOP
 from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
@@ -218,9 +218,7 @@ class _Builder:
 
     def _targets(self, choice: Choice) -> tuple[Target, ...]:
         """The chosen one, then whatever else its files can serve. Every bundle has FP32 graphs for any processor."""
-        dialect = Dialect(
-            choice.precision, fused=choice.backend == "cuda", processor=choice.backend not in GPU_BACKENDS
-        )
+        dialect = Dialect(choice.precision, Reader.of(choice.backend))
         sources = self._graphs(dialect)
         stages = sources
         if choice.engine:
@@ -230,7 +228,7 @@ class _Builder:
             found.append(Target(backend="cuda", precision=choice.precision, stages=sources))
             if choice.precision == "bf16":
                 found.append(Target(backend="openvino", precision="bf16", stages=sources))
-        portable = self._graphs(Dialect(processor=True))
+        portable = self._graphs(Dialect(reader=Reader.CPU))
         found += [Target(backend=name, precision="fp32", stages=portable) for name in ("openvino", "cpu")]
         return tuple(target for index, target in enumerate(found) if target not in found[:index])
 

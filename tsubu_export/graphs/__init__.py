@@ -1,8 +1,9 @@
 """The stages as standard ONNX graphs."""
 
-from tsubu_export.graphs.builder import Dialect, Graph
+from tsubu_export.graphs.builder import Graph
 from tsubu_export.graphs.decoder import decoder_graph
 from tsubu_export.graphs.denoiser import EmptyPrompt, conditioner_graph, step_graph
+from tsubu_export.graphs.dialect import Dialect
 from tsubu_export.graphs.encoder import encoder_graph
 from tsubu_export.graphs.sampler import start_graph, update_graph
 from tsubu_export.graphs.standalone import dit_graph
@@ -14,7 +15,7 @@ SAMPLER_STAGES = {"start": start_graph, "update": update_graph}
 
 
 def make_graph(name: str, models: Models, dialect: Dialect) -> Graph:
-    """One of `STAGES`, or "dit" for the card's five-input network."""
+    """One of `STAGES`, or "dit" for the card's five-input network, which has only the standard spelling."""
     if name in SAMPLER_STAGES:
         return SAMPLER_STAGES[name](models.boundary_mean, models.release.spec.width, dialect)
     if name == "encoder":
@@ -22,7 +23,7 @@ def make_graph(name: str, models: Models, dialect: Dialect) -> Graph:
     if name == "decoder":
         return decoder_graph(models.vae, models.latents_mean, models.latents_std, dialect)
     if name == "dit":
-        return dit_graph(models.dit, dialect)
+        return dit_graph(models.dit, dialect.precision)
     empty = EmptyPrompt.of(models.dit, models.empty_hidden)
     if name == "conditioner":
         return conditioner_graph(models.dit, empty, dialect)

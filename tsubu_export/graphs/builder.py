@@ -2,6 +2,10 @@
 
 Nothing is traced, so no axis can be frozen by accident, every cast is where it was written,
 and a full-size stage is ready in seconds.
+
+A weight is named by its role, which is its parameter's name in PyTorch, with a suffix if it is cut or derived. The
+product with it is named `<operator>/<layer's role>`. Every node's name starts with a capital, which is how the OpenVINO
+back end tells them from the outputs.
 """
 
 from __future__ import annotations
@@ -14,28 +18,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch import Tensor, nn
 
+from tsubu_export.graphs.dialect import Dialect
 from tsubu_runtime.bundle.contract import Port, Stage
-from tsubu_runtime.bundle.manifest import Precision
 
 BOOL, FLOAT, INT32, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _TYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 Shape = Sequence[int | str]
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How a graph is spelled for its reader. Inputs and outputs are FP32 or INT32 in every dialect."""
-
-    precision: Precision = "fp32"
-    fused: bool = False
-    """Opset 23 operators, one kernel each in ONNX Runtime on CUDA. Other readers find the patterns themselves."""
-    processor: bool = False
-    """Group norms as plain reductions, which spare a CPU library two changes of memory layout."""
-
-    @property
-    def name(self) -> str:
-        return self.precision + "-fused" * self.fused + "-cpu" * self.processor
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +81,9 @@ class Value:
     def split(self, sizes: Sequence[int], axis: int = -1) -> list[Value]:
         return self.graph.ops("Split", len(sizes), self, sizes, axis=axis)
 
+    def slice(self, axis: int, start: int, end: int = 1 << 30) -> Value:
+        return self.op("Slice", [start], [end], [axis])
+
     def size(self, axis: int) -> Value:
         """A vector of one element."""
         return self.op("Shape", start=axis, end=axis + 1, dtype=INT64)
@@ -101,14 +94,17 @@ def _port(shape: Shape, dtype: ir.DataType, indexes: str | None = None) -> Port:
 
 
 class Graph:
-    def __init__(self, name: str, dialect: Dialect) -> None:
+    def __init__(self, name: str, dialect: Dialect, model: nn.Module | None = None) -> None:
+        """`model` is where its weights come from."""
         self.dialect = dialect
         self.dtype = _TYPES[dialect.precision]
-        self._graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": 23 if dialect.fused else 22})
+        self._graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": dialect.opset})
         self._inputs: dict[str, Port] = {}
         self._outputs: dict[str, Port] = {}
         self.split: str | None = None
-        self._small: dict[tuple[Any, ...], Value] = {}
+        self._literals: dict[tuple[Any, ...], Value] = {}
+        parts = [*model.named_modules(), *model.named_parameters()] if model else []
+        self._roles = {id(part): role for role, part in parts}
 
     @property
     def contract(self) -> Stage:
@@ -127,23 +123,34 @@ class Graph:
         raw.name, raw.shape, raw.type = name, ir.Shape(shape), ir.TensorType(dtype)
         self._graph.outputs.append(raw)
 
-    def constant(self, data: Any, dtype: ir.DataType) -> Value:
-        if not isinstance(data, torch.Tensor):
-            array = np.asarray(data).astype(dtype.numpy())
-            key = (dtype, array.shape, array.tobytes())
-            if key not in self._small:
-                self._small[key] = self._initializer(array, dtype)
-            return self._small[key]
-        return self._initializer(data.detach().float().contiguous().numpy().astype(dtype.numpy()), dtype)
+    def role(self, part: nn.Module | Tensor) -> str:
+        """Of a layer or a parameter of the model."""
+        return self._roles[id(part)]
 
-    def weight(self, data: torch.Tensor) -> Value:
+    def constant(self, numbers: float | Sequence[float], dtype: ir.DataType) -> Value:
+        """A literal, such as an epsilon or a shape. Equal ones are stored once."""
+        if isinstance(numbers, Tensor):
+            raise TypeError("a tensor needs a name; use `tensor`, `parameter` or `weight`")
+        array = np.asarray(numbers).astype(dtype.numpy())
+        key = (dtype, array.shape, array.tobytes())
+        if key not in self._literals:
+            self._literals[key] = self._initializer(f"literal_{len(self._literals)}", array, dtype)
+        return self._literals[key]
+
+    def tensor(self, name: str, data: Tensor, dtype: ir.DataType = FLOAT) -> Value:
+        return self._initializer(name, data.detach().float().contiguous().numpy().astype(dtype.numpy()), dtype)
+
+    def parameter(self, parameter: Tensor) -> Value:
+        """One of the model's own, in FP32."""
+        return self.tensor(self.role(parameter), parameter)
+
+    def weight(self, name: str, data: Tensor) -> Value:
         """A matrix or kernel. The releases hold BF16, which an FP32 graph stores as it is and widens on load."""
         if self.dtype == FLOAT and torch.equal(data.bfloat16().to(data.dtype), data):
-            return self.constant(data, ir.DataType.BFLOAT16).float()
-        return self.constant(data, self.dtype)
+            return self.tensor(name, data, ir.DataType.BFLOAT16).float()
+        return self.tensor(name, data, self.dtype)
 
-    def _initializer(self, array: np.ndarray, dtype: ir.DataType) -> Value:
-        name = f"constant_{len(self._graph.initializers)}"
+    def _initializer(self, name: str, array: np.ndarray, dtype: ir.DataType) -> Value:
         tensor = ir.Tensor(array, dtype=dtype, name=name)
         raw = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(dtype), const_value=tensor)
         self._graph.register_initializer(raw)
@@ -153,11 +160,11 @@ class Graph:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
     def ops(
-        self, kind: str, count: int, *inputs: Any, dtype: ir.DataType | None = None, **attributes: Any
+        self, kind: str, count: int, *inputs: Any, dtype: ir.DataType | None = None, role: str = "", **attributes: Any
     ) -> list[Value]:
         """Plain integers and lists become INT64 constants. The results have the first input's type by default."""
         values = [item if isinstance(item, Value) else self.constant(item, INT64) for item in inputs]
-        name = f"{kind}_{len(self._graph)}"
+        name = f"{kind}/{role}" if role else f"{kind}_{len(self._graph)}"
         node = ir.node(kind, [value.raw for value in values], attributes, num_outputs=count, name=name)
         for index, raw in enumerate(node.outputs):
             raw.name = f"{name}.{index}"
@@ -169,7 +176,7 @@ class Graph:
 
     def save(self, path: Path, one_file: bool = False) -> None:
         """Weights go to `<name>.data` beside the graph, where readers can map them."""
-        model = ir.Model(self._graph, ir_version=11 if self.dialect.fused else 10, producer_name="tsubu")
+        model = ir.Model(self._graph, ir_version=self.dialect.ir_version, producer_name="tsubu")
         # ONNX Runtime infers shapes before it reads that file, so lists of sizes have to stay in the graph.
         lists = [v.const_value for v in self._graph.initializers.values() if v.dtype == INT64]
         inline = max([1024, *(tensor.nbytes + 1 for tensor in lists if tensor)])

@@ -1,13 +1,18 @@
 """The decoder stage: the sampler's final state to RGB, through the VAE."""
 
-from typing import Any, cast
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.graphs import layers
-from tsubu_export.graphs.builder import FLOAT, Dialect, Graph, Value
+from tsubu_export.graphs.builder import Graph, Value
+from tsubu_export.graphs.dialect import Dialect
+from tsubu_export.graphs.heads import split_heads
+from tsubu_export.graphs.products import convolve
+from tsubu_export.graphs.spellings import spelling
+
+_UP_BLOCKS = {"UpDecoderBlock2D", "AttnUpDecoderBlock2D"}
 
 
 def decoder_graph(vae: Any, mean: Tensor, std: Tensor, dialect: Dialect) -> Graph:
@@ -18,13 +23,14 @@ def decoder_graph(vae: Any, mean: Tensor, std: Tensor, dialect: Dialect) -> Grap
             f"the VAE uses {config.act_fn} and {', '.join(sorted(set(config.up_block_types)))}; "
             f"tsubu exports silu with {' and '.join(sorted(_UP_BLOCKS))}. Check --vae"
         )
-    graph, channels = Graph("decoder", dialect), config.latent_channels
+    graph, channels = Graph("decoder", dialect, vae), config.latent_channels
     patches = graph.input("patches", ["images", "grid_height", "grid_width", 4 * channels])
-    patches = patches * std.repeat_interleave(4) + mean.repeat_interleave(4)
-    x = patches.transpose(0, 3, 1, 2).op("DepthToSpace", blocksize=2, mode="CRD").autocast()
+    patches = patches * graph.tensor("latents_std.by_patch", std.repeat_interleave(4))
+    patches = patches + graph.tensor("latents_mean.by_patch", mean.repeat_interleave(4))
+    x = patches.transpose(0, 3, 1, 2).op("DepthToSpace", blocksize=2, mode="CRD").autocast()  # [B, 32, H/16, W/16]
     if vae.post_quant_conv is not None:
-        x = _convolve(x, vae.post_quant_conv)
-    x = _convolve(x, decoder.conv_in)
+        x = convolve(x, vae.post_quant_conv)
+    x = convolve(x, decoder.conv_in)  # [B, C, h, w]
 
     middle = decoder.mid_block
     x = _residual(x, middle.resnets[0])
@@ -36,76 +42,27 @@ def decoder_graph(vae: Any, mean: Tensor, std: Tensor, dialect: Dialect) -> Grap
             if hasattr(block, "attentions"):
                 x = _attend(x, block.attentions[index])
         for upsampler in block.upsamplers or []:
-            x = _upsample(x, upsampler.conv)
+            x = spelling(graph).upsample(x, upsampler.conv)  # [B, C, 2h, 2w]
 
-    x = _convolve(layers.silu(_group_norm(x, decoder.conv_norm_out)), decoder.conv_out)
+    x = convolve(layers.silu(_group_norm(x, decoder.conv_norm_out)), decoder.conv_out)  # [B, 3, H, W]
     graph.output("pixels", ["images", "height", "width", 3], x.transpose(0, 2, 3, 1).float() * 0.5 + 0.5)
     return graph
 
 
-_UP_BLOCKS = {"UpDecoderBlock2D", "AttnUpDecoderBlock2D"}
-
-
-def _convolve(x: Value, layer: nn.Conv2d) -> Value:
-    graph = x.graph
-    weight, bias = graph.weight(layer.weight), graph.constant(layer.bias, graph.dtype)
-    return x.autocast().op("Conv", weight, bias, pads=[*layer.padding] * 2)
-
-
-def _upsample(x: Value, layer: nn.Conv2d) -> Value:
-    """Nearest upsampling and a 3x3 convolution, as one 4x4 transposed convolution with 2.25 times fewer products."""
-    taps = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
-    kernel = torch.einsum("ay,bx,oiyx->ioab", taps, taps, layer.weight)
-    graph = x.graph
-    if not graph.dialect.processor:
-        # Neither GPU library has a transposed convolution in BF16. Each of its four phases is a 2x2 convolution.
-        phases = kernel.unflatten(3, (2, 2)).unflatten(2, (2, 2)).flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
-        biases = graph.constant(cast(Tensor, layer.bias).repeat(4), graph.dtype)
-        y = x.op("Conv", graph.weight(phases), biases, pads=[1] * 4)
-        return y.float().op("DepthToSpace", blocksize=2).op("Slice", [1, 1], [-1, -1], [2, 3]).autocast()
-    weight, bias = graph.weight(kernel), graph.constant(layer.bias, graph.dtype)
-    return x.op("ConvTranspose", weight, bias, strides=[2, 2], pads=[1] * 4)
-
-
 def _group_norm(x: Value, layer: nn.GroupNorm) -> Value:
-    graph, groups = x.graph, layer.num_groups
-    if graph.dialect.processor:
-        return _group_norm_by_reductions(x.float(), layer)
-    # One channel for each group, since versions of the operator disagree on the scale's length otherwise.
-    # InstanceNormalization would do as well, but ONNX Runtime has no CUDA kernel for it at this opset.
-    one, zero = graph.constant([1] * groups, FLOAT), graph.constant([0] * groups, FLOAT)
-    normed = x.float().reshape(0, groups, -1).op("GroupNormalization", one, zero, num_groups=groups, epsilon=layer.eps)
-    return normed.op("Reshape", x.op("Shape")) * layer.weight[:, None, None] + layer.bias[:, None, None]
-
-
-def _group_norm_by_reductions(x: Value, layer: nn.GroupNorm) -> Value:
-    """Every tensor stays [B, C, H, W], so each keeps the layout of the convolutions around it."""
-    graph, size = x.graph, layer.num_channels // layer.num_groups
-    average = graph.constant(
-        torch.block_diag(*[torch.full((size, size), 1 / size)] * layer.num_groups)[..., None, None], FLOAT
-    )
-
-    def group_mean(rows: Value) -> Value:
-        # Rows first: one running sum over a whole flat picture would lose several digits.
-        return rows.op("ReduceMean", [2]).op("Conv", average)
-
-    lengths = x.op("ReduceL2", [3])
-    mean, square = group_mean(x.op("ReduceMean", [3])), group_mean(lengths * lengths / x.size(3).float())
-    spread = ((square - mean * mean).op("Relu") + layer.eps).op("Sqrt")
-    scale = spread.op("Reciprocal") * layer.weight[:, None, None]
-    return x * scale + (mean * scale * -1 + layer.bias[:, None, None])
+    return spelling(x.graph).group_norm(x, layer)
 
 
 def _residual(x: Value, block: Any) -> Value:
-    y = _convolve(layers.silu(_group_norm(x, block.norm1)), block.conv1)
-    y = _convolve(layers.silu(_group_norm(y, block.norm2)), block.conv2)
-    return y + (x if block.conv_shortcut is None else _convolve(x, block.conv_shortcut))
+    y = convolve(layers.silu(_group_norm(x, block.norm1)), block.conv1)
+    y = convolve(layers.silu(_group_norm(y, block.norm2)), block.conv2)
+    return y + (x if block.conv_shortcut is None else convolve(x, block.conv_shortcut))
 
 
 def _attend(x: Value, layer: Any) -> Value:
     channels, count = layer.to_q.in_features, layer.heads
     size = channels // count
-    tokens = _group_norm(x, layer.group_norm).autocast().reshape(0, channels, -1).transpose(0, 2, 1)
-    q, k, v = (layers.heads(layers.linear(tokens, part), size, count) for part in (layer.to_q, layer.to_k, layer.to_v))
+    tokens = _group_norm(x, layer.group_norm).autocast().reshape(0, channels, -1).transpose(0, 2, 1)  # [B, h * w, C]
+    q, k, v = (split_heads(layers.linear(tokens, part), size, count) for part in (layer.to_q, layer.to_k, layer.to_v))
     mixed = layers.linear(layers.attention(q, k, v, size, count), layer.to_out[0])
     return x + mixed.transpose(0, 2, 1).op("Reshape", x.op("Shape"))

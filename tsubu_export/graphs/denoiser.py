@@ -13,7 +13,10 @@ from torch import Tensor
 
 from tsubu_export.graphs import dit as pieces
 from tsubu_export.graphs import layers
-from tsubu_export.graphs.builder import BOOL, FLOAT, INT32, INT64, Dialect, Graph, Shape, Value
+from tsubu_export.graphs.builder import BOOL, INT32, INT64, Graph, Shape, Value
+from tsubu_export.graphs.dialect import Dialect
+from tsubu_export.graphs.heads import rotation_tables
+from tsubu_export.graphs.spellings import spelling
 from tsubu_export.model.dit import DiT
 from tsubu_runtime.bundle.manifest import PATCH
 
@@ -37,7 +40,7 @@ def _memory_shape(dit: DiT) -> Shape:
 
 
 def conditioner_graph(dit: DiT, empty: EmptyPrompt, dialect: Dialect) -> Graph:
-    graph, spec = Graph("conditioner", dialect), dit.spec
+    graph, spec = Graph("conditioner", dialect, dit), dit.spec
     hidden = graph.input("hidden", ["prompts", "tokens", spec.text_width])
     valid = graph.input("valid", ["prompts", "tokens"])
     micro = graph.input("micro", ["rows", 448])
@@ -46,8 +49,9 @@ def conditioner_graph(dit: DiT, empty: EmptyPrompt, dialect: Dialect) -> Graph:
     prompts = hidden.size(0)
     rows = graph.op("Range", 0, micro.size(0).op("Squeeze"), 1)
     source = rows.op("Min", prompts)  # the empty prompt comes after the last text
-    text, global_text = pieces.adapt_text(dit, hidden, valid)
-    global_text = graph.concat([global_text, graph.constant(empty.global_text, FLOAT)], 0).take(source)
+    text, global_text = pieces.adapt_text(dit, hidden, valid)  # [T, L, d], [T, d]
+    empty_text = graph.tensor("empty_prompt.global_text", empty.global_text)
+    global_text = graph.concat([global_text, empty_text], 0).take(source)  # [R, d]
     keys, values = zip(*pieces.keys_and_values(dit, text), strict=True)
 
     graph.output("timeline", ["evaluations", spec.width], pieces.embed_time(dit, times))
@@ -63,30 +67,28 @@ def conditioner_graph(dit: DiT, empty: EmptyPrompt, dialect: Dialect) -> Graph:
 
 
 def step_graph(dit: DiT, empty: EmptyPrompt, dialect: Dialect) -> Graph:
-    graph, spec, stack = Graph("step", dialect), dit.spec, pieces.blocks(dit)
+    graph, spec, stack = Graph("step", dialect, dit), dit.spec, pieces.blocks(dit)
     state = graph.input("state", ["images", "patches", 4 * spec.channels])
     time = graph.input("time", ["images", spec.width])
     cos, sin = (graph.input(name, [1, 1, "patches", spec.head_size]) for name in ("cos", "sin"))
     row_image = graph.input("row_image", ["rows"], INT32, indexes="images")
     context = graph.input("context", ["rows", spec.width])
-    memory = [graph.input(name, _memory_shape(dit)).autocast() for name in ("keys", "values")]
+    keys, values = (graph.input(name, _memory_shape(dit)) for name in ("keys", "values"))
     text_bias = graph.input("text_bias", ["prompts", 1, 1, "tokens"])
-    if dialect.fused:
-        keys, values = (m.transpose(0, 2, 1, 3).reshape(0, 0, -1).split([spec.width] * len(stack)) for m in memory)
-        text_bias = text_bias + cos.op("Slice", [0], [1], [3]) * 0  # Attention won't broadcast it over the patches
-    else:
-        keys, values = (m.split([spec.heads] * len(stack), axis=1) for m in memory)
-    text_bias, read_text = text_bias.autocast(), pieces.read_text_fused if dialect.fused else pieces.read_text
     text_rows = graph.input("text_rows", ["prompts"], INT32, indexes="rows")
     row_text = graph.input("row_text", ["rows"], INT32, indexes="prompts")
     has_text = graph.input("has_text", ["rows"]).unsqueeze(1, 2)
-    has_none = has_text * -1 + 1
+
+    texts = spelling(graph).texts(keys, values, text_bias, cos, len(stack), spec)
+    has_none = has_text * -1 + 1  # [R, 1, 1]
 
     def cross_attend(index: int, x: Value) -> Value:
-        read = read_text(dit, stack[index], x.take(text_rows), keys[index], values[index], text_bias)
-        return read.take(row_text).float() * has_text + has_none * empty.cross_attention[index]
+        block = stack[index]
+        read = pieces.read_text(dit, block, x.take(text_rows), texts[index])  # [T, N, d]
+        constant = graph.tensor(f"empty_prompt.{graph.role(block.cross_attention)}", empty.cross_attention[index])
+        return read.take(row_text).float() * has_text + has_none * constant  # [R, N, d]
 
-    embedded = pieces.embed_patches(dit, state).take(row_image)
+    embedded = pieces.embed_patches(dit, state).take(row_image)  # [R, N, d]
     residual = pieces.transform(dit, embedded, context + time.take(row_image), cos, sin, cross_attend)
     graph.output("residual", ["rows", "patches", 4 * spec.channels], residual)
     graph.split = "rows"
@@ -98,5 +100,5 @@ def rope_inputs(width: int, height: int, head_size: int) -> dict[str, np.ndarray
     columns, frequencies = width // PATCH, layers.frequencies(head_size // 4)
     patch = torch.arange(height // PATCH * columns)[:, None]
     angles = torch.cat([patch % columns * frequencies, patch // columns * frequencies], -1)  # [N, head size / 2]
-    cos, sin = layers.rotation_tables(angles[None, None])
+    cos, sin = rotation_tables(angles[None, None])
     return {"cos": cos.numpy(), "sin": sin.numpy()}

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.graphs import layers
-from tsubu_export.graphs.builder import FLOAT, Dialect, Graph, Value
+from tsubu_export.graphs.builder import FLOAT, Graph, Value
+from tsubu_export.graphs.dialect import Dialect
+from tsubu_export.graphs.heads import rotate, rotation_tables, split_heads
 from tsubu_runtime.bundle.manifest import MAX_TOKENS
 
 
@@ -20,9 +22,9 @@ from tsubu_runtime.bundle.manifest import MAX_TOKENS
 class _Tables:
     """Constants over token positions, cut to the prompt's length."""
 
-    cos: Value
+    cos: Value  # [L, rotated size]
     sin: Value
-    causal: Value  # 0 where a query may see a key
+    causal: Value  # [L, L], like the rest; 0 where a query may see a key
     identity: Value
     below: Value  # 1 strictly below the diagonal
     corners: list[Value]  # the lower left quarter of each diagonal block of 2, 4, 8... tokens
@@ -33,9 +35,9 @@ def encoder_graph(model: Any, dialect: Dialect) -> Graph:
     config = model.config
     if config.hidden_act != "silu":
         raise ReleaseError(f"the text encoder uses {config.hidden_act}, not Qwen3.5's silu; check --source")
-    graph = Graph("encoder", dialect)
+    graph = Graph("encoder", dialect, model)
     shape = ["prompts", "tokens", config.hidden_size]
-    x = graph.input("embeddings", shape)
+    x = graph.input("embeddings", shape)  # [B, L, d]
     tables = _tables(x.size(1), model.rotary_emb)
     for layer, kind in zip(model.layers, config.layer_types, strict=False):
         normed = _norm(x, layer.input_layernorm, config).autocast()
@@ -53,27 +55,31 @@ def encoder_graph(model: Any, dialect: Dialect) -> Graph:
 def _tables(length: Value, rotary: Any) -> _Tables:
     graph = length.graph
 
-    def cut(table: Tensor, axes: int = 2) -> Value:
+    def cut(name: str, table: Tensor, axes: int = 2) -> Value:
         ends = graph.concat([length] * axes, 0)
-        return graph.constant(table, FLOAT).op("Slice", [0] * axes, ends, list(range(axes)))
+        return graph.tensor(f"positions.{name}", table).op("Slice", [0] * axes, ends, list(range(axes)))
+
+    def corners(half: int) -> Tensor:
+        return (row // half % 2 == 1) & (column // half == row // half - 1)
 
     position = torch.arange(MAX_TOKENS)
     row, column = position[:, None], position[None, :]
     # Text has one position on all three multimodal axes, which makes this ordinary RoPE.
-    cos, sin = layers.rotation_tables(row * rotary.inv_freq.float())
+    cos, sin = rotation_tables(row * rotary.inv_freq.float())
     halves = [1 << level for level in range((MAX_TOKENS - 1).bit_length())]
     return _Tables(
-        cos=cut(cos * rotary.attention_scaling, 1),
-        sin=cut(sin * rotary.attention_scaling, 1),
-        causal=cut((column > row) * layers.MASKED),
-        identity=cut(row == column),
-        below=cut(row > column),
-        corners=[cut((row // half % 2 == 1) & (column // half == row // half - 1)) for half in halves],
+        cos=cut("cos", cos * rotary.attention_scaling, 1),
+        sin=cut("sin", sin * rotary.attention_scaling, 1),
+        causal=cut("causal", (column > row) * layers.MASKED),
+        identity=cut("identity", row == column),
+        below=cut("below", row > column),
+        corners=[cut(f"corners_{2 * half}", corners(half)) for half in halves],
     )
 
 
 def _norm(x: Value, norm: Any, config: Any) -> Value:
-    return layers.rms_norm(x, 1 + norm.weight.float(), config.rms_norm_eps)
+    scale = x.graph.tensor(f"{x.graph.role(norm.weight)}.plus_one", 1 + norm.weight.float())
+    return layers.rms_norm(x, scale, config.rms_norm_eps)
 
 
 def _repeat_heads(x: Value, count: int, wanted: int) -> Value:
@@ -87,16 +93,16 @@ def _gated_attention(x: Value, layer: Any, config: Any, tables: _Tables) -> Valu
     def position(heads: Value, norm: Any) -> Value:
         heads = _norm(heads, norm, config)
         if turning == size:
-            return layers.rotate(heads, tables.cos, tables.sin, size)
+            return rotate(heads, tables.cos, tables.sin, size)
         front, rest = heads.split([turning, size - turning])
-        return x.graph.concat([layers.rotate(front, tables.cos, tables.sin, turning), rest], -1)
+        return x.graph.concat([rotate(front, tables.cos, tables.sin, turning), rest], -1)
 
     q, gate = layers.linear(x, layer.q_proj).reshape(0, 0, count, 2 * size).split([size, size])
-    q = position(q.transpose(0, 2, 1, 3), layer.q_norm)
-    k = position(layers.heads(layers.linear(x, layer.k_proj), size, shared), layer.k_norm)
-    v = layers.heads(layers.linear(x, layer.v_proj), size, shared)
+    q = position(q.transpose(0, 2, 1, 3), layer.q_norm)  # [B, heads, L, size]
+    k = position(split_heads(layers.linear(x, layer.k_proj), size, shared), layer.k_norm)  # [B, shared, L, size]
+    v = split_heads(layers.linear(x, layer.v_proj), size, shared)
     k, v = (_repeat_heads(part, shared, count) for part in (k, v))
-    mixed = layers.attention(q, k, v, size, count, tables.causal)
+    mixed = layers.attention(q, k, v, size, count, tables.causal)  # [B, L, heads * size]
     return layers.linear(mixed * gate.reshape(0, 0, count * size).op("Sigmoid"), layer.o_proj)
 
 
@@ -104,10 +110,11 @@ def _delta_net(x: Value, layer: Any, config: Any, tables: _Tables) -> Value:
     """Gated DeltaNet with the whole prompt as one FP32 chunk, so there is no recurrent state."""
     key_size, key_count = config.linear_key_head_dim, config.linear_num_key_heads
     size, count = config.linear_value_head_dim, config.linear_num_value_heads
+    graph = x.graph
 
     def unit_heads(part: Value, length: float) -> Value:
-        scale = torch.full([key_size], length * key_size**-0.5)  # an L2 norm is a scaled RMS norm
-        normed = layers.rms_norm(layers.heads(part, key_size, key_count), scale, 1e-6 / key_size)
+        scale = graph.constant([length * key_size**-0.5] * key_size, FLOAT)  # an L2 norm is a scaled RMS norm
+        normed = layers.rms_norm(split_heads(part, key_size, key_count), scale, 1e-6 / key_size)
         return _repeat_heads(normed, key_count, count)
 
     def per_token(part: Value) -> Value:
@@ -115,31 +122,27 @@ def _delta_net(x: Value, layer: Any, config: Any, tables: _Tables) -> Value:
 
     mixed = layers.silu(_causal_convolution(layers.linear(x, layer.in_proj_qkv).float(), layer.conv1d.weight))
     q, k, v = mixed.split([key_size * key_count] * 2 + [size * count])
-    q, k, v = unit_heads(q, key_size**-0.5), unit_heads(k, 1), layers.heads(v, size, count)
+    q, k, v = unit_heads(q, key_size**-0.5), unit_heads(k, 1), split_heads(v, size, count)  # [B, heads, L, size]
     strength = per_token(layers.linear(x, layer.in_proj_b).float().op("Sigmoid"))
-    rate = _softplus(layers.linear(x, layer.in_proj_a).float() + layer.dt_bias) * -layer.A_log.float().exp()
+    interval = layers.softplus(layers.linear(x, layer.in_proj_a).float() + graph.parameter(layer.dt_bias))
+    rate = interval * graph.tensor(f"{graph.role(layer.A_log)}.minus_exp", -layer.A_log.float().exp())  # [B, L, heads]
     # Summing each span on its own avoids the cancellation in a difference of two long running sums.
-    decay = ((per_token(rate) * tables.below).op("CumSum", 2) + tables.causal).op("Exp")
+    decay = ((per_token(rate) * tables.below).op("CumSum", 2) + tables.causal).op("Exp")  # [B, heads, L, L]
 
     keys = k.transpose(0, 1, 3, 2)
-    written = _invert((k @ keys) * decay * strength, tables) @ (v * strength)
-    read = (((q @ keys) * decay) @ written).transpose(0, 2, 1, 3)
-    read = layers.rms_norm(read, layer.norm.weight, config.rms_norm_eps).reshape(0, 0, size * count)
+    written = _invert((k @ keys) * decay * strength, tables) @ (v * strength)  # [B, heads, L, size]
+    read = (((q @ keys) * decay) @ written).transpose(0, 2, 1, 3)  # [B, L, heads, size]
+    read = layers.rms_norm(read, graph.parameter(layer.norm.weight), config.rms_norm_eps).reshape(0, 0, size * count)
     return layers.linear(read * layers.silu(layers.linear(x, layer.in_proj_z).float()), layer.out_proj)
-
-
-def _softplus(x: Value) -> Value:
-    """Some libraries' Softplus overflows on large inputs."""
-    return x.op("Relu") + (x.op("Abs") * -1).op("Softplus")
 
 
 def _causal_convolution(x: Value, weight: Tensor) -> Value:
     """A depthwise convolution along the tokens of [B, L, C], as shifted sums that need no transposes."""
-    taps = weight[:, 0].T
+    taps = [x.graph.tensor(f"{x.graph.role(weight)}.tap_{index}", tap) for index, tap in enumerate(weight[:, 0].T)]
     padded = x.op("Pad", [0, len(taps) - 1, 0, 0, 0, 0])
     total = x * taps[-1]
     for start, tap in enumerate(taps[:-1]):
-        total = total + padded.op("Slice", [start], [start + 1 - len(taps)], [1]) * tap
+        total = total + padded.slice(1, start, start + 1 - len(taps)) * tap
     return total
 
 

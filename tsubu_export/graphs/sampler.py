@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tsubu_export.graphs.builder import BOOL, FLOAT, INT32, Dialect, Graph, Shape, Value
+from tsubu_export.graphs.builder import BOOL, FLOAT, INT32, Graph, Shape, Value
+from tsubu_export.graphs.dialect import Dialect
 from tsubu_export.graphs.schedules import COLUMNS
 from tsubu_runtime.bundle.contract import Loop
 
@@ -28,7 +29,7 @@ class _Walk:
     """Where each image is. Its own numbers are [B, 1, 1], to broadcast over the state [B, N, 128]."""
 
     schedule: Value  # [E, columns]
-    mean: Tensor  # [128]
+    mean: Value  # [128]
     place: Value
     state: Value
     previous: Value
@@ -56,7 +57,7 @@ def start_graph(boundary_mean: Tensor, width: int, dialect: Dialect) -> Graph:
     timeline = graph.input("timeline", ["evaluations", width])
 
     earlier = _less(schedule.take(COLUMNS.index("steps_done"), axis=1), first_step)  # [B, 1, E]
-    walk = _Walk(schedule, boundary_mean.repeat_interleave(4), earlier.float().op("ReduceSum", [2]), noise, noise * 0)
+    walk = _Walk(schedule, _mean(graph, boundary_mean), earlier.float().op("ReduceSum", [2]), noise, noise * 0)
     row, at_time_zero = walk.row(), _less(first_step, 1)
     walk = walk.moved(row, walk.velocity(row, None), walk.previous, at_time_zero)
     _outputs("", walk, timeline, width, has_previous=at_time_zero.float(), evaluations=first_step * 0)
@@ -77,7 +78,7 @@ def update_graph(boundary_mean: Tensor, width: int, dialect: Dialect) -> Graph:
 
     unconditional = rows.take(negative)
     residual = unconditional + guidance * (rows.take(positive) - unconditional)  # [B, N, 128]
-    walk = _Walk(schedule, boundary_mean.repeat_interleave(4), place, state, previous)
+    walk = _Walk(schedule, _mean(graph, boundary_mean), place, state, previous)
     row = walk.row()
     velocity, unfinished = walk.velocity(row, residual), _less(0, row["fewest_left"])
     # An image that starts midway has nothing to recall, and its own velocity makes any first row an Euler step.
@@ -94,7 +95,7 @@ def update_graph(boundary_mean: Tensor, width: int, dialect: Dialect) -> Graph:
 
 def _outputs(prefix: str, walk: _Walk, timeline: Value, width: int, has_previous: Value, evaluations: Value) -> None:
     graph, row, place = timeline.graph, walk.row(), walk.place.reshape(-1)
-    shape: Shape = ["images", "patches", len(walk.mean)]
+    shape = graph.contract.inputs["state" if prefix else "noise"].axes
     progress = graph.concat([row["steps_done"], evaluations, row["fewest_left"]], -1).reshape(-1, 3)
     graph.output(f"{prefix}state", shape, walk.state)
     graph.output(f"{prefix}previous", shape, walk.previous)
@@ -102,6 +103,10 @@ def _outputs(prefix: str, walk: _Walk, timeline: Value, width: int, has_previous
     graph.output(f"{prefix}time", ["images", width], timeline.take(place.to(INT32)))
     graph.output(f"{prefix}place", ["images"], place)
     graph.output(f"{prefix}progress", ["images", 3], progress)
+
+
+def _mean(graph: Graph, boundary_mean: Tensor) -> Value:
+    return graph.tensor("boundary_mean.by_patch", boundary_mean.repeat_interleave(4))
 
 
 def _state_shape(boundary_mean: Tensor) -> Shape:
