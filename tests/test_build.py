@@ -60,22 +60,21 @@ def test_other_weights_at_the_same_path_and_time_are_rebuilt(options, tmp_path, 
     for path, stat in times.items():
         os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     exported = {phase.split()[2] for phase in work(options) if phase.startswith("Exporting")}
-    assert exported == {"conditioner", "step"} and "no longer has the weights" in caplog.text
+    assert exported == {"conditioner", "start", "step", "update"} and "no longer has the weights" in caplog.text
     shutil.rmtree(root)
     assert np.abs(picture(options.out) - old).max() > 0.05
 
 
 def test_another_precision_replaces_ours_and_keeps_other_peoples_files(options):
-    old_part = stage_files(options.out, "step", "openvino")[0].parent
-    theirs = [options.out / "notes.txt", options.out / "parts/mine/model.onnx", old_part / "notes.txt"]
+    theirs = [options.out / "notes.txt", options.out / "parts/mine/model.onnx", options.out / "files/notes.txt"]
     for path in theirs:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
     manifest = build(replace(options, precision="fp32"))
     with Pipeline(options.out) as pipe:
         assert (pipe.backend, pipe.precision) == ("openvino", "fp32")
     assert all(path.read_text() == "mine" for path in theirs)
-    left = {path for path in options.out.glob("parts/*/*") if path.name != "part.json"} - set(theirs)
+    left = set(options.out.glob("files/*")) - set(theirs)
     assert left == {options.out / name for name in manifest.files}
 
 
@@ -84,7 +83,7 @@ def test_a_foreign_or_newer_manifest_is_not_replaced(options, tmp_path):
     with pytest.raises(BuildError, match="not a tsubu manifest"):
         build(replace(options, out=tmp_path))
     assert (tmp_path / "manifest.json").read_text() == '{"name": "my web app"}'
-    edit_manifest(options.out, lambda manifest: manifest.update(format=2))
+    edit_manifest(options.out, lambda manifest: manifest.update(format=3))
     with pytest.raises(BundleError, match="upgrade tsubu"):
         build(options)
 
@@ -117,7 +116,7 @@ def test_a_killed_build_and_two_at_once(options):
     with Pipeline(options.out) as pipe:
         assert pipe.manifest.limits.max_batch in (2, 3)
         assert np.array_equal(pipe("a fox", **QUICK).images, wanted)
-    assert len(list(options.out.glob("parts/constants-*"))) == 1
+    assert len(list(options.out.glob("files/*-probes.bin"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -168,7 +167,7 @@ def test_an_unknown_home_is_a_plain_name(options, tmp_path, monkeypatch):
 
 def test_a_bundle_holds_no_path_of_its_builder(tiny_release, tiny_bundle, demo_bundle, tmp_path, monkeypatch):
     private = [Path(tiny_release.source).parent, Path(tsubu_export.__file__).parent]
-    for path in [*tiny_bundle.rglob("*.*"), *demo_bundle.rglob("*.*")]:
+    for path in filter(Path.is_file, [*tiny_bundle.rglob("*"), *demo_bundle.rglob("*")]):
         assert not [folder for folder in private if bytes(folder) in path.read_bytes()], path
     assert provenance.reopen(Bundle(tiny_bundle)).release.options.source == tiny_release.source
 

@@ -64,7 +64,7 @@ def test_a_faulty_export_is_caught_and_not_published(tiny_release, tmp_path, mon
     export_with(monkeypatch, fault)
     with pytest.raises(VerificationError, match=f"the {stage} stage is wrong on openvino"):
         build(BuildOptions(tiny_release, tmp_path, "openvino", best_precision(), max_batch=1))
-    assert not (tmp_path / "manifest.json").exists() and not list(tmp_path.glob("parts/*"))
+    assert not (tmp_path / "manifest.json").exists() and not list(tmp_path.glob("files/*"))
 
 
 def best_precision():

@@ -160,7 +160,7 @@ def test_no_change_to_the_manifest_crashes(driver, copy):
 @pytest.mark.parametrize("harm", ["truncated", "flipped", "missing"])
 @pytest.mark.parametrize("pattern", ["tokenizer.json", "embeddings.bin", "step.onnx.data"])
 def test_a_damaged_file_is_named(driver, copy, pattern, harm):
-    for path in list(copy.folder.rglob(pattern)):
+    for path in list(copy.folder.rglob(f"*-{pattern}")):
         data = path.read_bytes()
         path.unlink()
         if harm != "missing":

@@ -76,7 +76,7 @@ def test_a_taken_port_is_one_line(tiny_bundle):
 
 def test_a_bundle_that_fails_to_load_ends_the_server(tiny_bundle, tmp_path):
     damaged = shutil.copytree(tiny_bundle, tmp_path / "bundle")
-    for path in damaged.rglob("step.onnx"):
+    for path in damaged.rglob("*-step.onnx"):
         path.write_bytes(b"")
     assert "is damaged" in refusal("--engines", damaged)
 

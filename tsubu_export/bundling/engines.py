@@ -58,7 +58,7 @@ def toolchain(gpu_arch: str | None) -> Toolchain:
 
 
 def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Toolchain) -> None:
-    """Strongly typed: every layer runs at the precision that the graph gives it."""
+    """Strongly typed: every layer runs at the precision that the graph gives it. `plan` is named after its stage."""
     import polygraphy.config
 
     trt, rtx = libraries.tensorrt(), engine.library == RTX
@@ -85,7 +85,7 @@ def build_engine(graph: Path, plan: Path, axes: dict[str, Range], engine: Toolch
             if rtx:
                 config.num_compute_capabilities = 1
                 config.set_compute_capability(getattr(trt.ComputeCapability, engine.gpu_arch.upper()), 0)
-                if graph.stem in LOOP.body:  # the builder then refuses an engine that a CUDA graph couldn't record
+                if plan.stem in LOOP.body:  # the builder then refuses an engine that a CUDA graph couldn't record
                     config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             plan.write_bytes(loaders.engine_bytes_from_network((builder, network, parser), config))
         except (PolygraphyException, TypeError) as error:  # TypeError: the bindings could not make a builder

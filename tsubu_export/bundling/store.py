@@ -1,60 +1,36 @@
 """The folder of a bundle while it is built.
 
-Each part lives in `parts/<name>-<hash of all that it depends on>`, so a rebuild reuses what hasn't changed and
-never writes to a file that the published bundle uses. Replacing the manifest publishes; until then the old bundle
-is whole. Only files that a part's receipt lists are ever deleted.
+A part's receipt is named after all that shapes it, so a rebuild reuses what hasn't changed. Its files are named after
+their contents, so a build never writes to one that the published bundle uses. Replacing the manifest publishes; until
+then the old bundle is whole.
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import filelock
-from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-import tsubu_export
-import tsubu_runtime
+from tsubu_export.bundling.code import code_digest
+from tsubu_export.bundling.names import FILES, stored_name
+from tsubu_export.bundling.receipts import RECEIPTS, Part, delete_unused, read_receipt, receipts
 from tsubu_export.errors import BuildError
 from tsubu_runtime.bundle.folder import describe_file, read_manifest, sealed
-from tsubu_runtime.bundle.manifest import KIND, MANIFEST, BundlePath, File, Manifest, Record
+from tsubu_runtime.bundle.manifest import KIND, MANIFEST, File, Manifest
 from tsubu_runtime.errors import BundleError, NewerFormat
 
-_RECEIPT = "part.json"
 Report = Callable[[str], None]
 
 
-class Part(Record):
-    kind: Literal["tsubu-part"]
-    files: dict[BundlePath, File]
-    content: Any
-    """What its writer wants the manifest to say."""
-
-
-class Staging(Record):
-    """Where a part's writer puts files now, and what the manifest will call them."""
-
-    folder: Path
-    prefix: str
-
-
-@functools.cache
-def _code_digest() -> str:
-    """Other code may write other files from the same weights."""
-    roots = [Path(package.__path__[0]) for package in (tsubu_export, tsubu_runtime)]
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for root in roots for path in sorted(root.rglob("*.py")))
-    ).hexdigest()
-
-
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     with path.open("rb+") as stream:
         os.fsync(stream.fileno())
 
@@ -63,7 +39,7 @@ class Store:
     def __init__(self, folder: Path, report: Report) -> None:
         self.folder, self._report = folder, report
         self._staging = folder / ".tsubu-staging"
-        self.files: dict[str, File] = {}
+        self._current: dict[str, Path] = {}  # the receipt of each part that this build has asked for
 
     @classmethod
     @contextlib.contextmanager
@@ -99,7 +75,7 @@ class Store:
         except NewerFormat:
             raise
         except BundleError:
-            if KIND.encode() in path.read_bytes() or (path.stat().st_size == 0 and any(self._receipts())):
+            if KIND.encode() in path.read_bytes() or (path.stat().st_size == 0 and any(receipts(self.folder))):
                 return None
         raise BuildError(f"{path} is not a tsubu manifest, and building would replace it; choose another --out")
 
@@ -111,59 +87,85 @@ class Store:
         found = re.search(rb'"model":\s*{\s*"name":\s*"(\w+)"', path.read_bytes()) if path.exists() else None
         return found[1].decode() if found else None
 
-    def part(self, name: str, depends_on: Any, doing: str | None, write: Callable[[Staging], Any]) -> Part:
-        recipe = json.dumps([_code_digest(), to_jsonable_python(depends_on)], sort_keys=True)
-        prefix = f"parts/{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-        part = self._intact(prefix)
-        if part is None:
-            if doing:
-                self._report(doing)
-            part = self._write(prefix, write)
-        self.files |= part.files
-        return part
+    def part(self, name: str, inputs: Any, doing: str | None, write: "partial[Any]") -> Part:
+        """`inputs` is all that shapes it, besides the code that `write` can reach.
+
+        `write` gets an empty folder as its last argument. In what it returns, it names its files as they are there.
+        """
+        code = code_digest(f"{write.func.__module__}.{write.func.__name__}")
+        recipe = json.dumps([code, to_jsonable_python(inputs)], sort_keys=True)
+        self._current[name] = receipt = self._receipt(name, recipe.encode())
+        part = read_receipt(receipt)
+        if part and all(self.holds(*entry) for entry in part.files.items()):
+            return part
+        if doing:
+            self._report(doing)
+        return self._write(receipt, write)
+
+    def holds(self, name: str, file: File) -> bool:
+        try:
+            return describe_file(self.folder / name) == file
+        except OSError:
+            return False
 
     def publish(self, manifest: Manifest) -> None:
-        draft = self._fresh_staging() / MANIFEST
-        draft.write_bytes(sealed(manifest))
-        _flush(draft)
-        draft.replace(self.folder / MANIFEST)
-        self.discard_unpublished()
+        self._adopt_published()
+        with contextlib.suppress(FileExistsError), (self.folder / ".gitignore").open("x") as stream:
+            stream.write("/.tsubu-*\n")  # `hf upload` follows it too
+        self._put(self.folder / MANIFEST, sealed(manifest))
+        delete_unused(self.folder, manifest.files)
+        for receipt, part in list(receipts(self.folder)):
+            superseded = self._current.get(receipt.name.partition(".")[0], receipt) != receipt
+            if superseded and all(name in manifest.files or not (self.folder / name).exists() for name in part.files):
+                with contextlib.suppress(OSError):
+                    receipt.unlink()
 
     def discard_unpublished(self) -> None:
         manifest = self.published()
-        for folder, part in list(self._receipts()):
-            if manifest is None or not part.files.keys() & manifest.files.keys():
-                with contextlib.suppress(OSError):  # in use on Windows, or holding someone else's file
-                    for name in [*(Path(name).name for name in part.files), _RECEIPT]:
-                        (folder / name).unlink(missing_ok=True)
-                    folder.rmdir()
+        delete_unused(self.folder, manifest.files if manifest else ())
 
-    def _receipts(self) -> Iterator[tuple[Path, Part]]:
-        for path in self.folder.glob(f"parts/*/{_RECEIPT}"):
-            with contextlib.suppress(OSError, ValidationError):
-                if not path.parent.is_symlink():
-                    yield path.parent, Part.model_validate_json(path.read_bytes())
+    def _adopt_published(self) -> None:
+        """A bundle that was packed or downloaded comes without receipts."""
+        listed = {name for _, part in receipts(self.folder) for name in part.files}
+        old = self.published()
+        if unlisted := {name: file for name, file in (old.files if old else {}).items() if name not in listed}:
+            text = Part(kind="tsubu-part", files=unlisted, content=None).model_dump_json().encode()
+            self._put(self._receipt("adopted", text), text)
 
-    def _intact(self, prefix: str) -> Part | None:
-        with contextlib.suppress(OSError, ValidationError):
-            part = Part.model_validate_json((self.folder / prefix / _RECEIPT).read_bytes())
-            if all(describe_file(self.folder / name) == file for name, file in part.files.items()):
-                return part
-        return None
+    def _receipt(self, name: str, recipe: bytes) -> Path:
+        return self.folder / RECEIPTS / f"{name}.{hashlib.sha256(recipe).hexdigest()[:16]}.json"
 
     def _fresh_staging(self) -> Path:
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir()
         return self._staging
 
-    def _write(self, prefix: str, write: Callable[[Staging], Any]) -> Part:
-        staging, final = self._fresh_staging(), self.folder / prefix
-        content = to_jsonable_python(write(Staging(folder=staging, prefix=prefix)))
-        paths = sorted(staging.iterdir())
-        part = Part(kind="tsubu-part", files={f"{prefix}/{p.name}": describe_file(p) for p in paths}, content=content)
-        (staging / _RECEIPT).write_text(part.model_dump_json(), encoding="utf-8")
-        final.mkdir(parents=True, exist_ok=True)
-        for path in [staging / _RECEIPT, *paths]:  # the receipt first, so that no file of ours goes unlisted
-            _flush(path)
-            path.replace(final / path.name)
+    def _write(self, receipt: Path, write: Callable[[Path], Any]) -> Part:
+        staging = self._fresh_staging()
+        content = to_jsonable_python(write(staging))
+        names = {path.name: stored_name(path) for path in sorted(staging.iterdir())}
+        files = {name: describe_file(staging / draft) for draft, name in names.items()}
+        part = Part(kind="tsubu-part", files=files, content=_renamed(content, names))
+        self._put(receipt, part.model_dump_json().encode())  # first, so that no file of ours goes unlisted
+        (self.folder / FILES).mkdir(exist_ok=True)
+        for draft, name in names.items():
+            if not self.holds(name, files[name]):  # a runtime that is loading it would take a new copy for damage
+                flush(staging / draft)
+                (staging / draft).replace(self.folder / name)
         return part
+
+    def _put(self, path: Path, text: bytes) -> None:
+        self._staging.mkdir(exist_ok=True)
+        draft = self._staging / ".draft"
+        draft.write_bytes(text)
+        flush(draft)
+        path.parent.mkdir(exist_ok=True)
+        draft.replace(path)
+
+
+def _renamed(content: Any, names: dict[str, str]) -> Any:
+    if isinstance(content, dict):
+        return {key: _renamed(value, names) for key, value in content.items()}
+    if isinstance(content, list):
+        return [_renamed(value, names) for value in content]
+    return names.get(content, content) if isinstance(content, str) else content

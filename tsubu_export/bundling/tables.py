@@ -1,19 +1,19 @@
 """The parts of a bundle that are data: the tokenizer, constant tables and probes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer as RawTokenizer
 
-from tsubu_export.bundling.store import Staging
 from tsubu_export.errors import ReleaseError
 from tsubu_export.graphs import schedules
 from tsubu_export.graphs.denoiser import rope_inputs
 from tsubu_export.reference.models import Models
-from tsubu_export.verify.calls import Outcome
-from tsubu_export.verify.cases import Case
+from tsubu_export.verify.calls import Outcome, reference_calls
+from tsubu_export.verify.cases import Cases
 from tsubu_runtime.bundle.manifest import Bucket, Call, Limits, Probe, Sampler, Size, Table
 from tsubu_runtime.bundle.tokenizer import Tokenizer
 
@@ -25,8 +25,8 @@ _AWKWARD_TEXT = (
 class TableFile:
     """Appends arrays to one file, each on a 64-byte boundary."""
 
-    def __init__(self, destination: Staging, name: str) -> None:
-        self._path, self._name = destination.folder / name, f"{destination.prefix}/{name}"
+    def __init__(self, path: Path) -> None:
+        self._path = path
 
     def add(self, values: np.ndarray | torch.Tensor) -> Table:
         tensor = torch.as_tensor(values).detach().contiguous()
@@ -34,32 +34,32 @@ class TableFile:
             offset = stream.tell() + stream.write(bytes(-stream.tell() % 64))
             stream.write(tensor.view(torch.uint8).numpy().data)
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return Table.model_validate({"file": self._name, "offset": offset, "dtype": dtype, "shape": tensor.shape})
+        return Table.model_validate({"file": self._path.name, "offset": offset, "dtype": dtype, "shape": tensor.shape})
 
 
-def write_text(destination: Staging, models: Models) -> dict[str, Any]:
+def write_text(models: Models, folder: Path) -> dict[str, Any]:
     tokenizer, embeddings = models.tokenizer, models.encoder.embed_tokens.weight
     # Transformers' tokenizer class can override the release's tokenizer.json, so the bundle gets what it arrives at.
     raw = RawTokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     raw.no_padding()
     raw.no_truncation()
-    path = destination.folder / "tokenizer.json"
+    path = folder / "tokenizer.json"
     path.write_text(raw.to_str(), encoding="utf-8")
     if list(Tokenizer(path, tokenizer.eos_token_id)(_AWKWARD_TEXT).ids) != models.tokenize(_AWKWARD_TEXT):
         raise ReleaseError(
             "the tokenizer has settings that tokenizer.json can't express; check its tokenizer_config.json"
         )
-    tables = TableFile(destination, "embeddings.bin")
+    tables = TableFile(folder / "embeddings.bin")
     return {
-        "tokenizer": f"{destination.prefix}/{path.name}",
+        "tokenizer": path.name,
         "eos_id": tokenizer.eos_token_id,
         "embeddings": tables.add(embeddings),
         "empty_hidden": tables.add(models.empty_hidden[0]),
     }
 
 
-def write_constants(destination: Staging, models: Models, sizes: Sequence[Size], limits: Limits) -> dict[str, Any]:
-    tables = TableFile(destination, "constants.bin")
+def write_constants(models: Models, sizes: Sequence[Size], limits: Limits, folder: Path) -> dict[str, Any]:
+    tables = TableFile(folder / "constants.bin")
 
     def bucket(width: int, height: int) -> Bucket:
         rope = rope_inputs(width, height, models.release.spec.head_size)
@@ -77,8 +77,10 @@ def write_constants(destination: Staging, models: Models, sizes: Sequence[Size],
     }
 
 
-def write_probes(destination: Staging, cases: Iterable[Case], outcomes: Iterable[Outcome]) -> dict[str, Any]:
-    tables, written = TableFile(destination, "probes.bin"), dict[tuple[Any, ...], Table]()
+def write_probes(models: Models, sizes: Sequence[Size], limits: Limits, folder: Path) -> dict[str, Any]:
+    cases = Cases(models, sizes, limits.max_batch)
+    outcomes = reference_calls(models, cases)
+    tables, written = TableFile(folder / "probes.bin"), dict[tuple[Any, ...], Table]()
 
     def add(arrays: dict[str, np.ndarray]) -> dict[str, Table]:
         keys = {name: (array.dtype, array.shape, array.tobytes()) for name, array in arrays.items()}
@@ -87,7 +89,7 @@ def write_probes(destination: Staging, cases: Iterable[Case], outcomes: Iterable
 
     probes = [
         Probe(stage=case.stage, label=case.label, inputs=add(case.inputs), outputs=add(case.fp32), limits=case.limits)
-        for case in cases
+        for case in cases.quick()
     ]
     return {"probes": probes, "calls": [_call(outcome, tables) for outcome in outcomes]}
 

@@ -1,11 +1,11 @@
 """Decides which back end and precision a build is for."""
 
 import logging
-import re
 import shutil
 from dataclasses import dataclass
 
 from tsubu_export.bundling import engines
+from tsubu_export.bundling.architectures import parse_archs
 from tsubu_export.errors import BuildError
 from tsubu_runtime.backends import Support, backend_class
 from tsubu_runtime.bundle.manifest import BACKENDS, BackendName, Precision, Toolchain
@@ -24,13 +24,21 @@ class Choice:
     engine: Toolchain | None = None
 
 
+def attempts(backend: str, precision: str, gpu_archs: str | None) -> list[list[Choice]]:
+    """What to try, best first. Each has one precision, and a choice for each architecture that needs its own."""
+    if gpu_archs is None:
+        return [[choice] for choice in choices(backend, precision, None)]
+    each = [choices(backend, precision, arch) for arch in parse_archs(gpu_archs)]
+    groups = [[choice for own in each for choice in own if choice.precision == first.precision] for first in each[0]]
+    common = [group for group in groups if len(group) == len(each)]
+    # A graph serves every architecture, and is checked if one of them is this machine's.
+    return [group if group[0].engine else [max(group, key=lambda c: bool(c.support))] for group in common]
+
+
 def choices(backend: str, precision: str, gpu_arch: str | None) -> list[Choice]:
-    """What to try, best first. Only `auto` gives more than one."""
-    if gpu_arch is not None:
-        if not re.fullmatch(r"sm\d{2,3}", gpu_arch):
-            raise BuildError(f"{gpu_arch!r} is not a GPU architecture; write its compute capability, such as sm89")
-        if backend not in ("auto", *GPU_BACKENDS):
-            raise BuildError(f"--gpu-arch doesn't apply to the {backend} back end; drop one of the two options")
+    """For one architecture, or this machine. Only `auto` gives more than one."""
+    if gpu_arch is not None and backend not in ("auto", *GPU_BACKENDS):
+        raise BuildError(f"--gpu-arch doesn't apply to the {backend} back end; drop one of the two options")
     found, reasons = [], []
     for name in [name for name in (GPU_BACKENDS if gpu_arch else BACKENDS) if backend in ("auto", name)]:
         try:

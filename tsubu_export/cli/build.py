@@ -21,9 +21,11 @@ def build(
         Literal["auto", "fp32", "fp16", "bf16"], typer.Option(help="auto takes the fastest that passes the check.")
     ] = "auto",
     max_batch: Annotated[int, typer.Option(help="The most pictures that share one engine call.")] = 8,
-    gpu_arch: Annotated[str | None, typer.Option(help="Build for another machine's GPU, such as sm89.")] = None,
+    gpu_arch: Annotated[str | None, typer.Option(help="Build for other machines' GPUs, such as sm86,sm89.")] = None,
     out: Annotated[Path | None, typer.Option(help="Default: engines/<model>.")] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Replace the bundle of another model in --out.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Keep no target of the bundle in --out, and allow another model's.")
+    ] = False,
     threads: shared.Threads = None,
 ) -> None:
     """Builds a bundle, checks it against PyTorch and publishes it."""
@@ -38,10 +40,9 @@ def build(
         )
         manifest = building.build(options, report)
         report("Published")
-    target = manifest.targets[0]
-    state = f"verified on {target.verified_on[0]}" if target.verified_on else "unverified until its first load"
-    buckets = len(manifest.buckets)
-    typer.echo(f"{out}: {release.model} for {target.backend} {target.precision}, {buckets} buckets, {state}")
+    for target in [target for target in manifest.targets if not target.spare]:
+        state = f"verified on {target.verified_on[0]}" if target.verified_on else "unverified until its first load"
+        typer.echo(f"{out}: {release.model} for {target.label}, {len(manifest.buckets)} buckets, {state}")
     typer.echo(_summary(manifest.model.proof or {}))
     typer.echo(f'Run it with: tsubu-run "your prompt" --engines {shlex.quote(str(out))}')
 

@@ -39,7 +39,7 @@ def inspect(
 
 def _is_bundle(folder: Path) -> bool:
     # A missing engines/small is a bundle that was never built, not a hub id to look up.
-    return (folder / MANIFEST).exists() or (folder / "parts").is_dir() or folder.parent.name == "engines"
+    return (folder / MANIFEST).exists() or (folder / ".tsubu-lock").exists() or folder.parent.name == "engines"
 
 
 def _describe(bundle: Bundle) -> dict[str, Any]:

@@ -174,9 +174,12 @@ class Graph:
     def concat(self, values: Sequence[Any], axis: int) -> Value:
         return self.op("Concat", *values, axis=axis)
 
+    def model(self) -> ir.Model:
+        return ir.Model(self._graph, ir_version=self.dialect.ir_version, producer_name="tsubu")
+
     def save(self, path: Path, one_file: bool = False) -> None:
         """Weights go to `<name>.data` beside the graph, where readers can map them."""
-        model = ir.Model(self._graph, ir_version=self.dialect.ir_version, producer_name="tsubu")
+        model = self.model()
         # ONNX Runtime infers shapes before it reads that file, so lists of sizes have to stay in the graph.
         lists = [v.const_value for v in self._graph.initializers.values() if v.dtype == INT64]
         inline = max([1024, *(tensor.nbytes + 1 for tensor in lists if tensor)])

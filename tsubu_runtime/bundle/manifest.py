@@ -115,6 +115,16 @@ class Target(Record):
     engine: Toolchain | None = None
     verified_on: Annotated[tuple[str, ...], FailFast()] = ()
     """Fingerprints under which the build checked it. Anywhere else the runtime checks the probes first."""
+    spare: bool = False
+    """Whether it only came along with the target that a build was for. It means nothing to a runtime."""
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.backend, self.precision, *([self.engine.gpu_arch] if self.engine else [])])
+
+    @property
+    def files(self) -> set[str]:
+        return {name for stage in self.stages.values() for name in stage.files}
 
 
 class Probe(Record):

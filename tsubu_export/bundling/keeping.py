@@ -1,0 +1,106 @@
+"""Which targets of the published bundle go on in a new build's, and what is lost."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tsubu_export.bundling.engines import axis_ranges
+from tsubu_runtime.bundle.manifest import BACKENDS, File, Manifest, Target
+
+Holds = Callable[[str, File], bool]
+"""Whether the folder has that file, undamaged."""
+
+
+def fastest_first(targets: Iterable[Target]) -> tuple[Target, ...]:
+    return tuple(sorted(targets, key=lambda target: (BACKENDS.index(target.backend), target.precision == "fp32")))
+
+
+def merge(old: Manifest, new: Manifest, holds: Holds, replace: bool) -> tuple[Manifest, list[str]]:
+    """The new manifest with the old targets that still serve it, and words for all that the old one alone offers."""
+    obstacles = ["--replace" if replace else _obstacle(target, old, new, holds) for target in old.targets]
+    usable = [_trimmed(t, old, new) for t, obstacle in zip(old.targets, obstacles, strict=True) if not obstacle]
+    targets = fastest_first(_verified(target, old, new) for target in _combined(usable, new.targets))
+    used = {name for target in targets for name in target.files}
+    given_way = {name for target in new.targets for name in target.files} - used
+    files = {name: old.files[name] for name in sorted(used - new.files.keys())}
+    files |= {name: file for name, file in new.files.items() if name not in given_way}
+    merged = new.model_copy(update={"targets": targets, "files": dict(sorted(files.items()))})
+    return merged, _losses(old, merged, obstacles)
+
+
+def _obstacle(target: Target, old: Manifest, new: Manifest, holds: Holds) -> str | None:
+    if old.model.digests != new.model.digests:
+        return "built from other weights"
+    if old.loop != new.loop or any(old.stages.get(stage) != new.stages[stage] for stage in new.needed_stages):
+        return "built for the stages of another version of tsubu"
+    if target.engine and not _engines_cover(old, new):
+        return "its engines don't cover the new buckets and limits"
+    if not all(name in old.files and holds(name, old.files[name]) for name in target.files):
+        return "its files are damaged"
+    return None
+
+
+def _engines_cover(old: Manifest, new: Manifest) -> bool:
+    """The old bundle's engines take every shape that it allowed, and nothing is known beyond that."""
+
+    def ranges(manifest: Manifest, stage: str) -> dict[str, tuple[int, int, int]]:
+        return axis_ranges(stage, [(bucket.width, bucket.height) for bucket in manifest.buckets], manifest.limits)
+
+    def schedule_rows(manifest: Manifest) -> int:
+        return max(sampler.rows.shape[0] for sampler in manifest.samplers.values())
+
+    for stage in old.stages.keys() & new.stages.keys():
+        had = ranges(old, stage)
+        if any(low < had[axis][0] or high > had[axis][2] for axis, (low, _, high) in ranges(new, stage).items()):
+            return False
+    return schedule_rows(new) <= schedule_rows(old)
+
+
+def _trimmed(target: Target, old: Manifest, new: Manifest) -> Target:
+    """Without the optional stages that the new manifest declares otherwise, or not at all."""
+    stages = {name: files for name, files in target.stages.items() if old.stages[name] == new.stages.get(name)}
+    return target.model_copy(update={"stages": stages})
+
+
+def _place(target: Target) -> tuple[str, ...]:
+    return (target.engine.library, target.engine.gpu_arch) if target.engine else (target.backend,)
+
+
+def _combined(old: Sequence[Target], new: Sequence[Target]) -> list[Target]:
+    """A target that a build was for stays until another build is for its place. Spares fill what is left."""
+    asked = [target for target in new if not target.spare]
+    kept = [target for target in old if not target.spare and _place(target) not in map(_place, asked)]
+    precisions = {target.precision for target in kept if target.engine}
+    spares = [target for target in new if target.spare]
+    spares += [target for target in old if target.spare and target.precision in precisions]  # they go with engines
+    found = asked + kept
+    taken = {target.backend for target in found}
+    for spare in spares:
+        for_any_processor = spare.precision == "fp32" and spare.backend in ("openvino", "cpu")
+        if (for_any_processor or spare.backend not in taken) and spare.label not in {each.label for each in found}:
+            found.append(spare)
+    return found
+
+
+def _verified(target: Target, old: Manifest, new: Manifest) -> Target:
+    """A check holds for the files that it ran, with the tables, probes and version of tsubu that it ran them on."""
+
+    def setting(manifest: Manifest) -> dict[str, Any]:
+        return manifest.model_dump(exclude={"model", "tolerance", "targets", "files"})
+
+    same = [each for each in old.targets if (each.label, each.stages) == (target.label, target.stages)]
+    verified_on = same[0].verified_on if same and setting(old) == setting(new) else ()
+    return target.model_copy(update={"verified_on": verified_on})
+
+
+def _losses(old: Manifest, new: Manifest, obstacles: Sequence[str | None]) -> list[str]:
+    model, losses = old.model, []
+    if model.digests != new.model.digests:
+        losses.append(f"the weights {model.hash} ({model.name}, snapshot {model.snapshot})")
+    offered = {(target.label, target.engine) for target in new.targets}
+    for target, obstacle in zip(old.targets, obstacles, strict=True):
+        if (target.label, target.engine) not in offered:
+            toolchain = f" on {target.engine.library} {target.engine.version}" if target.engine else ""
+            losses.append(f"{target.label}{toolchain} ({obstacle or 'this build takes its place'})")
+    losses += [f"the {name} (only a later tsubu can read it)" for name in old.skipped]
+    sizes = {(bucket.width, bucket.height) for bucket in new.buckets}
+    return losses + [f"{each.width}x{each.height}" for each in old.buckets if (each.width, each.height) not in sizes]

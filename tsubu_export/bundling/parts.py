@@ -1,0 +1,171 @@
+"""The parts of a bundle, what shapes each, and the manifest that lists them."""
+
+import gc
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tsubu_export import graphs
+from tsubu_export.bundling import engines, provenance, tables
+from tsubu_export.bundling.keeping import fastest_first
+from tsubu_export.bundling.receipts import Part
+from tsubu_export.bundling.store import Report, Store
+from tsubu_export.bundling.targets import Choice
+from tsubu_export.bundling.weights import save_with_weights
+from tsubu_export.graphs.dialect import Dialect, Reader
+from tsubu_export.graphs.sampler import LOOP
+from tsubu_export.proof.verdict import Proof, prove
+from tsubu_export.reference.models import Models
+from tsubu_export.release import Release
+from tsubu_runtime import __version__
+from tsubu_runtime.bundle.contract import Stage
+from tsubu_runtime.bundle.manifest import File, Limits, Manifest, Model, Size, StageFiles, Target, Toolchain
+
+_LIBRARIES = ("diffusers", "numpy", "onnx", "onnx-ir", "safetensors", "tokenizers", "torch", "transformers")
+"""Those that shape every part but the engines."""
+
+_DEPENDS_ON: dict[str, tuple[str, ...]] = {
+    "encoder": ("encoder",),
+    "conditioner": ("dit", "binding", "encoder", "tokenizer"),  # the empty prompt's encoding is built in
+    "step": ("dit", "binding", "encoder", "tokenizer"),
+    "start": ("dit", "binding"),
+    "update": ("dit", "binding"),
+    "decoder": ("vae",),
+}
+
+
+class Parts:
+    """Makes each part when it is asked for, unless the store has it. The proof comes first: the rest follow from it."""
+
+    def __init__(self, store: Store, release: Release, sizes: list[Size], limits: Limits, report: Report) -> None:
+        self.store, self._sizes, self._limits = store, sizes, limits
+        self._files: dict[str, File] = {}
+        self._contracts: dict[str, Stage] = {}
+        self._libraries = {name: version(name) for name in _LIBRARIES}
+        inputs = [_weights(release), release.binding.open_roles, release.buckets, release.options.allow_untrained]
+        self._proof = self._part("proof", inputs, None, partial(_write_proof, release, report))
+        (self._reading,) = self._proof.files
+        proof = Proof(provenance.load_reading(store.folder / self._reading), self._proof.content)
+        proof.report()
+        self.release = release.read_as(proof.reading)
+        self._models = Models(self.release)
+
+    def unload(self) -> None:
+        self._models = Models(self.release)
+        gc.collect()
+
+    def manifest(self, chosen: Sequence[Choice]) -> Manifest:
+        release, models, sizes, limits = self.release, self._models, self._sizes, self._limits
+        self._files = dict(self._proof.files)
+        text = self._part(
+            "text",
+            _weights(release, "tokenizer", "encoder"),
+            "Writing the tokenizer and embeddings",
+            partial(tables.write_text, models),
+        )
+        constants = self._part(
+            "constants",
+            [release.boundary_mean, release.spec, sizes, limits],
+            "Writing the tables",
+            partial(tables.write_constants, models, sizes, limits),
+        )
+        targets = self._targets(chosen)
+        probes = self._part(
+            "probes",
+            [_weights(release), sizes, limits],
+            "Running the PyTorch reference",
+            partial(tables.write_probes, models, sizes, limits),
+        )
+        model = Model(
+            name=release.name,
+            snapshot=release.snapshot,
+            hash=release.model_hash,
+            digests=release.digests,
+            source=provenance.describe(release),
+            proof=self._proof.content,
+            reading=self._reading,
+        )
+        content: dict[str, Any] = text.content | constants.content | probes.content
+        content |= {
+            "size_rounding": models.size_rounding,
+            "stages": self._contracts,
+            "loop": LOOP,
+            "built_by": __version__,
+        }
+        return Manifest(model=model, limits=limits, targets=targets, files=self._files, **content)
+
+    def _part(self, name: str, inputs: Any, doing: str | None, write: "partial[Any]") -> Part:
+        part = self.store.part(name, [inputs, self._libraries], doing, write)
+        self._files |= part.files
+        return part
+
+    def _targets(self, chosen: Sequence[Choice]) -> tuple[Target, ...]:
+        """Those, and whatever else their graphs can serve. Every bundle has FP32 graphs for any processor."""
+        choice = chosen[0]
+        sources = self._graphs(Dialect(choice.precision, Reader.of(choice.backend)))
+        found = [self._target(each, sources) for each in chosen]
+        if choice.engine:
+            found.append(Target(backend="cuda", precision=choice.precision, stages=sources, spare=True))
+            if choice.precision == "bf16":
+                found.append(Target(backend="openvino", precision="bf16", stages=sources, spare=True))
+        portable = self._graphs(Dialect(reader=Reader.CPU))
+        for name in ("openvino", "cpu"):
+            if (name, "fp32") != (choice.backend, choice.precision):
+                found.append(Target(backend=name, precision="fp32", stages=portable, spare=True))
+        return fastest_first(found)
+
+    def _target(self, choice: Choice, stages: dict[str, StageFiles]) -> Target:
+        if choice.engine:
+            stages = {stage: self._engine(stage, files, choice.engine) for stage, files in stages.items()}
+        return Target(backend=choice.backend, precision=choice.precision, stages=stages, engine=choice.engine)
+
+    def _graphs(self, dialect: Dialect) -> dict[str, StageFiles]:
+        return {
+            stage: self._graph(stage, Dialect() if stage in graphs.SAMPLER_STAGES else dialect)
+            for stage in graphs.STAGES
+        }
+
+    def _graph(self, stage: str, dialect: Dialect) -> StageFiles:
+        inputs = [_weights(self.release, *_DEPENDS_ON[stage]), dialect]
+        doing = f"Exporting the {stage} ({dialect.precision})"
+        part = self._part(f"{stage}-{dialect.name}", inputs, doing, partial(_write_graph, stage, self._models, dialect))
+        self._contracts[stage] = Stage.model_validate(part.content)
+        return StageFiles(files=tuple(part.files), precision=dialect.precision)
+
+    def _engine(self, stage: str, source: StageFiles, engine: Toolchain) -> StageFiles:
+        """Its graph counts by its bytes, whatever code and libraries wrote them."""
+        axes = engines.axis_ranges(stage, self._sizes, self._limits)
+        used = {axis for port in self._contracts[stage].inputs.values() for axis in port.axes}
+        axes = {axis: sizes for axis, sizes in axes.items() if axis in used}
+        part = self.store.part(
+            f"{stage}-{engine.gpu_arch}",
+            [source, axes, engine, version("polygraphy")],
+            f"Building the {stage} engine for {engine.gpu_arch}",
+            partial(_write_engine, stage, self.store.folder / source.files[0], axes, engine),
+        )
+        self._files |= part.files
+        return StageFiles(files=tuple(part.files), precision=source.precision)
+
+
+def _weights(release: Release, *names: str) -> dict[str, Any]:
+    """The digests of those, or of all, each with what was read from its files when the release was opened."""
+    read = {"dit": [release.spec, release.boundary_mean], "vae": [release.latents_mean, release.latents_std]}
+    return {name: [release.digests[name], read.get(name)] for name in names or release.digests}
+
+
+def _write_proof(release: Release, report: Report, folder: Path) -> dict[str, Any]:
+    proof = prove(release, report)
+    provenance.save_reading(folder / "reading.json", proof.reading)
+    return proof.evidence
+
+
+def _write_graph(stage: str, models: Models, dialect: Dialect, folder: Path) -> Stage:
+    graph = graphs.make_graph(stage, models, dialect)
+    save_with_weights(graph.model(), folder / f"{stage}.onnx")
+    return graph.contract
+
+
+def _write_engine(stage: str, graph: Path, axes: dict[str, engines.Range], engine: Toolchain, folder: Path) -> None:
+    engines.build_engine(graph, folder / f"{stage}.plan", axes, engine)
