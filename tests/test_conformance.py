@@ -1,18 +1,26 @@
 """The reference and the runtime against what a separate implementation of the card gives on a toy release."""
 
+import itertools
 import json
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.helpers import relative
 from tsubu_export.bundling.build import BuildOptions, build
-from tsubu_export.reference import recipe
+from tsubu_export.reference import inputs, recipe
 from tsubu_export.reference.models import Models
 from tsubu_export.release import ReleaseOptions, open_release
 from tsubu_runtime import Pipeline
+from tsubu_runtime.bundle.manifest import SizeRounding
+from tsubu_runtime.bundle.tokenizer import tidy
+from tsubu_runtime.request.framing import Framing
+from tsubu_runtime.sampling import noise
 
 SAMPLE = Path(__file__).with_name("data") / "conformance"
 CALLS = json.loads((SAMPLE / "cases.json").read_text())
@@ -56,3 +64,20 @@ def test_the_reference_gives_the_golden_values(reference, pipe, golden, name):
     assert relative(latent, golden[f"{name}.latent"]) < 1e-4
     pixels = reference.decode(latent).clamp(0, 1)[:, ::8, ::8]
     assert np.abs(pixels.numpy() - golden[f"{name}.pixels"]).max() < 1e-3
+
+
+@given(st.text(st.characters(max_codepoint=0x3100) | st.sampled_from("a e\u0301\r\n\t\x00\x1c\x85\xa0\u200b")))
+def test_the_runtime_tidies_text_as_the_reference_does(text):
+    assert tidy(text) == inputs.normalize_caption(text)
+
+
+@pytest.mark.parametrize("seed", [0, 12345, 2**64 - 1])
+def test_the_runtime_draws_the_references_noise(seed):
+    assert np.abs(noise.randn(seed, (32, 32, 32)) - inputs.cuda_randn(seed, (32, 32, 32)).numpy()).max() < 2e-6
+
+
+@pytest.mark.parametrize("rounding", get_args(SizeRounding))
+def test_the_runtime_has_the_references_size_scalars_to_the_bit(rounding):
+    for width, height in itertools.product(range(32, 1025, 32), repeat=2):
+        framing = Framing(width, height, 3 * width + 1, 2 * height, width // 4, 0, rounding)
+        assert framing.scalars().tolist() == inputs.micro_scalars(framing).tolist()

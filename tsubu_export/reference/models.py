@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from tsubu_export.model.dit import DiT
+from tsubu_export.reference.inputs import MAX_TOKENS, normalize_caption
 from tsubu_export.release import Release
-from tsubu_runtime.bundle.manifest import MAX_TOKENS
-from tsubu_runtime.bundle.tokenizer import tidy
 
 
 class Models:
@@ -52,7 +51,7 @@ class Models:
         return self.encode(self.embed(self.tokenize(""))[None])
 
     def tokenize(self, prompt: str) -> list[int]:
-        ids = self.tokenizer(tidy(prompt), add_special_tokens=False, verbose=False)["input_ids"]
+        ids = self.tokenizer(normalize_caption(prompt), add_special_tokens=False, verbose=False)["input_ids"]
         return [*ids[: MAX_TOKENS - 1], self.tokenizer.eos_token_id]
 
     def embed(self, ids: list[int]) -> Tensor:

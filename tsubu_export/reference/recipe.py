@@ -4,33 +4,30 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tsubu_export.reference import sampler
+from tsubu_export.reference.inputs import PIXELS_PER_LATENT, Request, cuda_randn, micro_scalars
 from tsubu_export.reference.models import Models
-from tsubu_runtime.bundle.manifest import PATCH
-from tsubu_runtime.request.jobs import Job
-from tsubu_runtime.sampling import noise
 
 
 def latent_shape(models: Models, width: int, height: int) -> tuple[int, int, int]:
-    return len(models.boundary_mean), 2 * height // PATCH, 2 * width // PATCH
+    return len(models.boundary_mean), height // PIXELS_PER_LATENT, width // PIXELS_PER_LATENT
 
 
-def starting_noise(models: Models, jobs: Sequence[Job], device: torch.device | None = None) -> Tensor:
+def starting_noise(models: Models, jobs: Sequence[Request], device: torch.device | None = None) -> Tensor:
     shape = latent_shape(models, jobs[0].framing.width, jobs[0].framing.height)
     if device and device.type == "cuda":
         generators = [torch.Generator(device).manual_seed(job.seed) for job in jobs]
         return torch.stack([torch.randn(shape, generator=generator, device=device) for generator in generators])
-    return torch.from_numpy(np.stack([noise.randn(job.seed, shape) for job in jobs]))
+    return torch.stack([cuda_randn(job.seed, shape) for job in jobs])
 
 
-def size_scalars(jobs: Sequence[Job]) -> Tensor:
-    return torch.from_numpy(np.stack([job.framing.scalars() for job in jobs]))
+def size_scalars(jobs: Sequence[Request]) -> Tensor:
+    return torch.stack([micro_scalars(job.framing) for job in jobs])
 
 
 def encode_prompts(models: Models, prompts: Sequence[str], bf16: bool) -> tuple[Tensor, Tensor]:
@@ -45,13 +42,13 @@ def encode_prompts(models: Models, prompts: Sequence[str], bf16: bool) -> tuple[
     return encoder(inputs_embeds=inputs, attention_mask=valid, use_cache=False).last_hidden_state, valid
 
 
-def encode_jobs(models: Models, jobs: Sequence[Job], bf16: bool) -> list[tuple[Tensor, Tensor]]:
+def encode_jobs(models: Models, jobs: Sequence[Request], bf16: bool) -> list[tuple[Tensor, Tensor]]:
     """The positive, then the negative conditioning."""
     sides = [job.prompt.text for job in jobs], [job.negative_prompt.text for job in jobs]
     return [encode_prompts(models, side, bf16) for side in sides]
 
 
-def denoise(models: Models, jobs: Sequence[Job], texts: Sequence[tuple[Tensor, Tensor]], bf16: bool) -> Tensor:
+def denoise(models: Models, jobs: Sequence[Request], texts: Sequence[tuple[Tensor, Tensor]], bf16: bool) -> Tensor:
     """Heun sampling of jobs that share a size, a step count and a guidance scale. `bf16` is BF16 autocast."""
     device = texts[0][0].device
     scalars = size_scalars(jobs).to(device)
@@ -65,7 +62,7 @@ def denoise(models: Models, jobs: Sequence[Job], texts: Sequence[tuple[Tensor, T
     return sampler.heun(residual, starting_noise(models, jobs, device), mean, jobs[0].steps)
 
 
-def sample(models: Models, jobs: Sequence[Job], bf16: bool = False) -> Tensor:
+def sample(models: Models, jobs: Sequence[Request], bf16: bool = False) -> Tensor:
     return denoise(models, jobs, encode_jobs(models, jobs, bf16), bf16)
 
 
