@@ -2,7 +2,12 @@
 
 import copy
 import json
+import os
+import re
+import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 from PIL import Image
 
 from scripts.random_release import write_random_release
-from tests.helpers import command, poison
+from tests.helpers import SCRIPTS, command, poison
 from tsubu_export import graphs
 from tsubu_export.bundling import provenance
 from tsubu_export.bundling.build import BuildOptions, build
@@ -19,10 +24,9 @@ from tsubu_export.errors import ReleaseError, VerificationError
 from tsubu_export.model import layers
 from tsubu_export.reference import recipe
 from tsubu_export.verify.cases import Cases
-from tsubu_export.verify.compare import compare
+from tsubu_export.verify.compare import compare, judge
 from tsubu_runtime.backends import backend_class
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import STAGES
 from tsubu_runtime.sampling.probes import distance
 
 
@@ -100,6 +104,7 @@ def test_an_fp16_overflow_is_caught_where_bf16_is_right(models, tmp_path, gain):
 
     class Half:
         name, precision = "evaluator", "fp16"
+        target = SimpleNamespace(stages={"step": SimpleNamespace(precision="fp16")})
 
         def run(self, _, inputs):
             with np.errstate(all="ignore"):
@@ -109,7 +114,29 @@ def test_an_fp16_overflow_is_caught_where_bf16_is_right(models, tmp_path, gain):
     (finding,) = compare(case, Half())
     assert finding.limit < 0.1, "PyTorch's BF16 has the range"
     assert finding.passed == (gain == 1)
-    assert gain == 1 or "the step stage is wrong on evaluator fp16: its velocity" in str(finding)
+    assert gain == 1 or "the step stage is wrong on evaluator fp16: its residual" in str(finding)
+
+
+@pytest.mark.parametrize(("error", "accepted"), [(0, True), (0.99e-4, True), (1.01e-4, False), (np.nan, False)])
+def test_the_comparator_holds_each_item_to_the_limit(error, accepted):
+    wanted = np.random.default_rng(0).normal(size=(3, 50)) * [[1e3], [1e-3], [0]]
+    found = wanted * [[1], [1 + error], [1]]
+    assert judge(wanted, found, 1e-4) == (pytest.approx(distance(found, wanted)), accepted)
+
+
+@pytest.mark.parametrize("found", [None, np.zeros((1, 4)), np.zeros((2, 2, 2)), np.full((2, 4), 1e-20)])
+def test_the_comparator_refuses_what_is_missing_misshapen_or_not_zero(found):
+    assert judge(np.zeros((2, 4)), found, 1e-4) == (np.inf, False)
+
+
+def test_the_manuals_polygraphy_command_runs(tiny_bundle, tmp_path):
+    root = Path(__file__).parents[1]
+    script = re.findall(r"```sh\n(.*?)```", (root / "docs/verification.md").read_text(), re.DOTALL)
+    script = next(block for block in script if "polygraphy run" in block)
+    script = script.replace("engines/demo", str(tiny_bundle)).replace("examples/", f"{root}/examples/")
+    environment = os.environ | {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
+    result = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and "Passed: 1/1" in result.stdout, result.stdout + result.stderr
 
 
 def test_auto_precision_falls_back_when_the_check_fails(tiny_release, tmp_path, monkeypatch, caplog):
@@ -126,7 +153,7 @@ def test_the_command_covers_every_stage_bucket_and_batch(tiny_bundle, tmp_path):
     assert result.returncode == 0 and report["passed"] and Image.open(report["sheet"]).height > 4 * 96
     for backend in ("openvino", "cpu"):
         seen = [(f["stage"], f["case"]) for f in report["findings"] if f["backend"] == backend]
-        assert {stage for stage, _ in seen} == {*STAGES, "pipeline"}
+        assert {stage for stage, _ in seen} == {*graphs.STAGES, "pipeline"}
         steps = " | ".join(case for stage, case in seen if stage == "step")
         for size in ("128x128", "160x96", "96x160"):
             assert ("decoder", size) in seen and f"{size}, batch 1," in steps and f"{size}, batch 4, 96 tokens" in steps

@@ -1,16 +1,17 @@
-"""Runs cases on a back end, and judges the results with Polygraphy's comparator."""
+"""Runs a case on a back end, and then judges the results. Polygraphy's comparator does both."""
 
+import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 from polygraphy.backend.base import BaseRunner
-from polygraphy.comparator import Comparator, IterationResult, RunResults
+from polygraphy.common import TensorMetadata
+from polygraphy.comparator import Comparator, IterationResult, RunResults, SnrCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from tsubu_export.verify.cases import Case
 from tsubu_runtime.backends import Arrays, Backend
-from tsubu_runtime.sampling.probes import distance
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,12 @@ class Finding:
     """Relative L2 from FP32 PyTorch; for the pipeline's pictures, the root mean square error."""
     limit: float
     psnr: float | None = None
+    refused: bool = False
+    """By Polygraphy's comparator."""
 
     @property
     def passed(self) -> bool:
-        return self.distance <= self.limit
+        return not self.refused and self.distance <= self.limit
 
     def __bool__(self) -> bool:
         return self.passed
@@ -43,26 +46,49 @@ class Finding:
 class StageRunner(BaseRunner):
     """One stage of a bundle, through the very back end that `Pipeline` uses."""
 
-    def __init__(self, backend: Backend, stage: str) -> None:
-        super().__init__(name=f"{backend.name}-{stage}")
-        self._backend, self._stage = backend, stage
+    def __init__(self, backend: Backend, case: Case) -> None:
+        super().__init__(name=f"{backend.name}-{case.stage}")
+        self._backend, self._case = backend, case
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        return TensorMetadata.from_feed_dict(self._case.inputs)
 
     def infer_impl(self, feed_dict: Arrays) -> Arrays:
         start = time.perf_counter()
-        outputs = self._backend.run(self._stage, dict(feed_dict))
+        outputs = self._backend.run(self._case.stage, dict(feed_dict))
         self.inference_time = time.perf_counter() - start
         return outputs
 
 
 def compare(case: Case, backend: Backend) -> list[Finding]:
-    def judge(wanted: Any, found: Any) -> dict[str, Finding]:
-        where = (backend.name, backend.precision, case.stage, case.label)
-        limits = case.limits[backend.target.stages[case.stage].precision]
-        return {name: Finding(*where, name, distance(found[name], wanted[name]), limits[name]) for name in limits}
+    where = (backend.name, backend.precision, case.stage, case.label)
+    limits, outputs = case.limits[backend.target.stages[case.stage].precision], run(case, backend)
+    findings = []
+    for name, limit in limits.items():
+        distance, accepted = judge(case.fp32[name], outputs.get(name), limit)
+        findings.append(Finding(*where, name, distance, limit, refused=not accepted))
+    return findings
 
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), StageRunner(backend, case.stage) as runner:
-        results = RunResults()
-        results.append(("pytorch", [IterationResult(case.fp32)]))
-        results.append((runner.name, [IterationResult(runner.infer(case.inputs, check_inputs=False))]))
-        verdicts = Comparator.compare_accuracy(results, compare_func=judge)
-    return list(verdicts[0]["pytorch", runner.name][0].values())
+
+def run(case: Case, backend: Backend) -> Arrays:
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+        ((_, (outputs,)),) = Comparator.run([StageRunner(backend, case)], data_loader=[case.inputs])
+    return dict(outputs.items())
+
+
+def judge(wanted: np.ndarray, found: np.ndarray | None, limit: float) -> tuple[float, bool]:
+    """The relative L2 distance of the worst item, and the comparator's verdict.
+
+    Polygraphy's signal-to-noise ratio is that distance in decibels. Each item of the batch is an iteration of its own,
+    so that the others can't hide it.
+    """
+    if found is None or found.shape != wanted.shape or not np.isfinite(found).all():
+        return math.inf, False
+    results = RunResults()
+    for runner, batch in (("pytorch", wanted), ("tsubu", found)):
+        items = batch.reshape(len(batch), -1).astype(np.float64)
+        results.append((runner, [IterationResult({"item": item}, runner_name=runner) for item in items]))
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+        (accuracy,) = Comparator.compare_accuracy(results, compare_func=SnrCompareFunc(-20 * math.log10(limit)))
+    worst = min(iteration["item"].snr for iteration in accuracy["pytorch", "tsubu"])
+    return 10 ** (-worst / 20), bool(accuracy)
