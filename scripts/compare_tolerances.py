@@ -31,7 +31,10 @@ def main() -> None:
     shared: dict[str, Any] = {"prompt": [scene.caption for scene in SCENES], "seed": 0, "output_type": "np"}
     print("| Case |", " | ".join(f"Tolerance {value:g}" for value in options.tolerances), "|")
     print("|---" * (1 + len(options.tolerances)) + "|")
-    with Pipeline(options.bundle, "cpu", options.threads) as exact, Pipeline(options.bundle, options.backend, options.threads) as pipe:
+    with (
+        Pipeline(options.bundle, "cpu", options.threads) as exact,
+        Pipeline(options.bundle, options.backend, options.threads) as pipe,
+    ):
         for name, case in CASES.items():
             wanted, cells = exact(**shared, **case, tolerance=0).images, []
             for tolerance in options.tolerances:

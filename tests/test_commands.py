@@ -207,14 +207,14 @@ def test_bench_measures_the_same_pictures_as_the_reference(tiny_bundle):
     result = command("tsubu-export", "bench", tiny_bundle, *options)
     assert result.returncode == 0, result.stderr
     results = {entry["contender"]: entry for entry in json.loads(result.stdout)["results"]}
-    assert list(results) == ["pipeline", "tsubu-run", "card", "expert"]
+    assert list(results) == ["pipeline", "tolerance 0", "tsubu-run", "card", "expert"]
     for entry in results.values():
         assert entry["psnr"] > 30 and entry["peak_bytes"] > 2**25 and {"step", "decoder"} <= entry["stages"].keys()
 
 
 def test_the_runtime_imports_no_training_library(tiny_bundle):
     program = f"""
-import sys, tsubu_runtime.cli
+import sys, tsubu_runtime.cli.run
 for backend in ("cpu", "openvino"):
     tsubu_runtime.Pipeline({str(tiny_bundle)!r}, backend)("a fox", num_inference_steps=2)
 print(sorted(sys.modules.keys() & {{"torch", "transformers", "diffusers", "tsubu_export", "openvino_telemetry"}}))

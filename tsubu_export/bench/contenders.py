@@ -22,6 +22,8 @@ from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.request.jobs import Planner
 
 Call = dict[str, Any]
+Made = tuple[np.ndarray, dict[str, float], list[int]]
+"""Pixels, the seconds of each stage, and each image's evaluations."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Sample:
     pixels: np.ndarray = field(repr=False)
     seconds: float
     stages: dict[str, float]
+    evaluations: list[int]
     peak_bytes: int
     first_step: float | None = None
 
@@ -53,17 +56,17 @@ def peak_bytes(process: psutil.Process) -> int:
     return 0
 
 
-_loaded: dict[str, Callable[[Call], tuple[np.ndarray, dict[str, float]]]] = {}
+_loaded: dict[str, Callable[[Call], Made]] = {}
 
 
-def _load(name: str, setup: Setup) -> Callable[[Call], tuple[np.ndarray, dict[str, float]]]:
+def _load(name: str, setup: Setup) -> Callable[[Call], Made]:
     bundle = Bundle(setup.bundle)
     if name == "pipeline":
         pipe = Pipeline(bundle, setup.backend)
 
-        def generate(call: Call) -> tuple[np.ndarray, dict[str, float]]:
+        def generate(call: Call) -> Made:
             output = pipe.run(pipe.plan(**call), "np")
-            return output.images, output.timings
+            return output.images, output.timings, output.evaluations
 
         return generate
     from tsubu_export.bench import peers
@@ -71,15 +74,15 @@ def _load(name: str, setup: Setup) -> Callable[[Call], tuple[np.ndarray, dict[st
 
     kind = {"card": peers.Card, "expert": peers.Expert, "exact": peers.Exact}[name]
     peer, plan = kind(provenance.reopen(bundle, **setup.moved), setup.device), Planner(bundle)
-    return lambda call: peer(plan(**call))
+    return lambda call: (*peer(plan(**call)), [2 * call["num_inference_steps"] - 2] * len(call["prompt"]))
 
 
 def _work(name: str, setup: Setup, call: Call) -> Sample:
     if name not in _loaded:
         _loaded[name] = _load(name, setup)
     start = time.perf_counter()
-    pixels, stages = _loaded[name](call)
-    return Sample(pixels, time.perf_counter() - start, stages, peak_bytes(psutil.Process()))
+    pixels, stages, evaluations = _loaded[name](call)
+    return Sample(pixels, time.perf_counter() - start, stages, evaluations, peak_bytes(psutil.Process()))
 
 
 class Resident:
@@ -115,7 +118,7 @@ class Command:
                 "steps": call["num_inference_steps"],
                 "seed": call["seed"],
                 "output": scratch,
-            }
+            } | ({} if call["tolerance"] is None else {"tolerance": call["tolerance"]})
             command = [sys.executable, "-m", "tsubu_runtime", "-v", *(f"--{k}={v}" for k, v in options.items())]
             start, first_step, peak, lines = time.perf_counter(), None, 0, []
             with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -131,7 +134,5 @@ class Command:
         stages: dict[str, float] = {}
         for stage, value in re.findall(r"(encoder|conditioner|step|decoder) ([\d.]+) s", "\n".join(lines)):
             stages[stage] = stages.get(stage, 0) + float(value)
-        return Sample(pixels, seconds, stages, peak, first_step)
-
-    def close(self) -> None:
-        """Each call is a process that has ended."""
+        counts = re.findall(r"\d+", " ".join(line.partition("; evaluations")[2] for line in lines))
+        return Sample(pixels, seconds, stages, list(map(int, counts)), peak, first_step)

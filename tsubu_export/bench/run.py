@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
-from tsubu_export.bench.contenders import Command, Resident, Sample, Setup
+from tsubu_export.bench.contenders import Call, Command, Resident, Sample, Setup
 from tsubu_export.bench.workload import Workload, matrix_rate
 from tsubu_export.bundling import provenance
 from tsubu_export.errors import BuildError
 from tsubu_export.verify.pictures import psnr, rms
 from tsubu_runtime import Pipeline
 from tsubu_runtime.bundle.folder import Bundle
+
+_ALL = "tolerance 0"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Result:
     stages: dict[str, float]
     ratio: float
     """The median, over the rounds, of this contender's time divided by `Pipeline`'s in the same round."""
+    ratio_to_all: float
+    """The same against `Pipeline` with all evaluations."""
+    evaluations: float
+    """The mean for a picture. A peer's leaves out the card's first, which has no weight."""
     matrix_share: float
     """The operations that the pictures need, over what the device's matrix rate allows in this time."""
     psnr: float
@@ -38,6 +44,10 @@ class Result:
     gpu_bytes: int | None
     cold_start: float | None
     """From a new process to its first two-step picture; for `tsubu-run`, to the end of its first step."""
+
+
+def _ratio(own: Sequence[Sample], base: Sequence[Sample]) -> float:
+    return statistics.median(first.seconds / second.seconds for first, second in zip(own, base, strict=True))
 
 
 def bench(
@@ -60,13 +70,13 @@ def bench(
     results, numbers = [], itertools.count(1)
     with ExitStack() as stack:
         exact = stack.enter_context(closing(Resident("exact", setup)))
-        contenders: dict[str, Resident | Command] = {
-            "pipeline": Resident("pipeline", setup),
+        ours = stack.enter_context(closing(Resident("pipeline", setup)))
+        contenders: dict[str, Callable[[Call], Sample]] = {
+            "pipeline": ours,
+            _ALL: lambda call: ours(call | {"tolerance": 0}),
             "tsubu-run": Command(setup),
         }
-        contenders |= {name: Resident(name, setup) for name in peers}
-        for contender in contenders.values():
-            stack.callback(contender.close)
+        contenders |= {name: stack.enter_context(closing(Resident(name, setup))) for name in peers}
         cold: dict[str, float] = {}
         gpu_bytes = dict.fromkeys(contenders, 0)
         for workload in workloads:
@@ -74,7 +84,8 @@ def bench(
                 report(f"{workload}: warming up {name}")
                 free, start = gpu_free(), time.perf_counter()
                 contender(replace(workload, steps=2).call(0))
-                cold.setdefault(name, time.perf_counter() - start)
+                if workload is workloads[0] and name != _ALL:
+                    cold[name] = time.perf_counter() - start
                 if on_gpu:
                     contender(workload.call(0))  # CUDA graphs are recorded on later calls
                 gpu_bytes[name] += free - gpu_free()
@@ -88,9 +99,10 @@ def bench(
                     samples[name].append(contenders[name](call))
             report(f"{workload}: the FP32 reference")
             wanted = exact(call | {"prompt": call["prompt"][:1]}).pixels[0]
-            ideal = workload.operations(models) / rate
+            evaluation, decoding = workload.operations(models)
             for name, own in samples.items():
                 seconds = [sample.seconds for sample in own]
+                evaluations = statistics.mean(count for sample in own for count in sample.evaluations)
                 starts = [sample.first_step for sample in own if sample.first_step is not None]
                 result = Result(
                     workload=str(workload),
@@ -99,18 +111,14 @@ def bench(
                     fastest=min(seconds),
                     slowest=max(seconds),
                     stages={stage: statistics.median(s.stages[stage] for s in own) for stage in own[0].stages},
-                    ratio=statistics.median(
-                        t / ours.seconds for t, ours in zip(seconds, samples["pipeline"], strict=True)
-                    ),
-                    matrix_share=ideal / statistics.median(seconds),
+                    ratio=_ratio(own, samples["pipeline"]),
+                    ratio_to_all=_ratio(own, samples[_ALL]),
+                    evaluations=evaluations,
+                    matrix_share=(evaluations * evaluation + decoding) / rate / statistics.median(seconds),
                     psnr=psnr(rms(own[-1].pixels[0], wanted)),
                     peak_bytes=max(sample.peak_bytes for sample in own),
-                    gpu_bytes=gpu_bytes[name] if on_gpu and not starts else None,
-                    cold_start=statistics.median(starts)
-                    if starts
-                    else cold[name]
-                    if workload is workloads[0]
-                    else None,
+                    gpu_bytes=gpu_bytes[name] if on_gpu and not starts and name != _ALL else None,
+                    cold_start=statistics.median(starts) if starts else cold.pop(name, None),
                 )
                 results.append(result)
     setting = {"model": bundle.manifest.model.name, "model_hash": bundle.manifest.model.hash, "backend": pipe.backend}

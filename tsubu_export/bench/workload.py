@@ -40,6 +40,7 @@ class Workload:
     long: bool = False
     negative: bool = False
     steps: int = 28
+    tolerance: float | None = None
 
     def __str__(self) -> str:
         extras = [f"{MAX_TOKENS} tokens"] * self.long + ["negative prompt"] * self.negative
@@ -58,14 +59,15 @@ class Workload:
             "width": self.size[0],
             "height": self.size[1],
             "num_inference_steps": self.steps,
+            "tolerance": self.tolerance,
             "seed": number * self.batch,
         }
 
-    def operations(self, models: Models) -> float:
-        """Floating-point operations in the DiT's and the VAE's products, after every exact saving."""
+    def operations(self, models: Models) -> tuple[float, float]:
+        """Floating-point operations in the products of one evaluation and of decoding, after every exact saving."""
         patches = self.size[0] * self.size[1] // PATCH**2
         evaluation = _evaluation(models.release.spec, patches, MAX_TOKENS if self.long else 9, 1 + self.negative)
-        return self.batch * (2 * (self.steps - 1) * evaluation + _decode(models, self.size))
+        return self.batch * evaluation, self.batch * _decode(models, self.size)
 
 
 def _evaluation(spec: DiTSpec, patches: int, tokens: int, text_rows: int) -> float:

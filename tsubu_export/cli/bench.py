@@ -19,6 +19,7 @@ def bench(
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. Default: the bundle's.")] = None,
     batch: Annotated[int, typer.Option(help="Pictures in each call.")] = 1,
     steps: Annotated[int, typer.Option(help="Heun steps.")] = 28,
+    tolerance: Annotated[float | None, typer.Option(help="Of error control. Default: the bundle's.")] = None,
     long: Annotated[bool, typer.Option("--long", help="Prompts of 96 tokens.")] = False,
     negative: Annotated[bool, typer.Option("--negative", help="With a negative prompt.")] = False,
     suite: Annotated[
@@ -44,7 +45,7 @@ def bench(
         from tsubu_export.bench.contenders import Setup
         from tsubu_export.bench.workload import Workload
 
-        first = Workload(parse_size(size) if size else sizes[0], batch, long, negative, steps)
+        first = Workload(parse_size(size) if size else sizes[0], batch, long, negative, steps, tolerance)
         others = [replace(first, size=sizes[-1]), replace(first, long=True), replace(first, negative=True)]
         workloads = list(dict.fromkeys([first, *others, replace(first, batch=8)] if suite else [first]))
         setup = Setup(bundle, backend, "cpu", {"source": source, "vae": vae, "key_map": key_map})
@@ -61,7 +62,8 @@ def bench(
             r.workload,
             r.contender,
             f"{r.median:.3f} ({r.fastest:.3f}-{r.slowest:.3f})",
-            f"{r.ratio:.2f}",
+            f"{r.evaluations:.1f}",
+            f"{r.ratio:.2f} ({r.ratio_to_all:.2f})",
             " / ".join(f"{r.stages.get(stage, 0):.3f}" for stage in PHASES),
             f"{r.matrix_share:.0%}",
             f"{r.psnr:.1f}",
@@ -70,5 +72,6 @@ def bench(
         ]
         for r in summary["results"]
     ]
-    headings = ["case", "", "seconds", "x pipeline", " / ".join(PHASES), "matrix rate", "dB", "GiB", "cold start"]
+    headings = ["case", "", "seconds", "evaluations", "x pipeline (x tolerance 0)", " / ".join(PHASES)]
+    headings += ["matrix rate", "dB", "GiB", "cold start"]
     shared.print_table(headings, rows)

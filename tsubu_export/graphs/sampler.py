@@ -84,11 +84,11 @@ def update_graph(boundary_mean: Tensor, width: int, dialect: Dialect) -> Graph:
     # An image that starts midway has nothing to recall, and its own velocity makes any first row an Euler step.
     walk = walk.moved(row, velocity, _choose(_less(0, has_previous), previous, velocity), unfinished)
 
-    # Error control: where the state has hardly moved, the network would give the same residual again.
+    # Error control: where the state has hardly moved, the network would give the same velocity again.
     row = walk.row()
     always = _less(0.999999, tolerance).float() * 1e9  # at 1, even a move that is longer than the state
     allowed = row["slack"] * (tolerance + always) * _length(walk.state)
-    walk = walk.moved(row, walk.velocity(row, residual), walk.previous, _less(_length(walk.state - state), allowed))
+    walk = walk.moved(row, velocity, velocity, _less(_length(walk.state - state), allowed))
     _outputs("next_", walk, timeline, width, has_previous * 0 + 1, evaluations + unfinished.float())
     return graph
 

@@ -20,7 +20,7 @@ COLUMNS = (
     "keep",
     "advance",
     "recall",
-    "slack",  # 0, or how much of the tolerance allows the last row's residual to stand in for this one's
+    "slack",  # the last row's velocity stands in if it moved the state by less than this times the tolerance
     "steps_done",  # before this row
     "fewest_left",  # evaluations, this row's included
 )
@@ -69,6 +69,7 @@ def schedule(sampler: str, steps: int) -> np.ndarray:
         weights[:, -1] = np.array([1, dt / 2, 0]) + dt / 2 * weights[:, -1]
     steps_done = ends_a_step.cumsum() - ends_a_step
     fewest_left = (1 - repeats)[::-1].cumsum()[::-1] + repeats
-    rows = np.stack([time, cos, sin - cos, np.sin(math.pi * time), *weights, repeats, steps_done, fewest_left], 1)
+    slack = repeats * 4 * time  # an early error has longer to grow
+    rows = np.stack([time, cos, sin - cos, np.sin(math.pi * time), *weights, slack, steps_done, fewest_left], 1)
     idle = dict.fromkeys(COLUMNS, 0.0) | {"time": time[-1], "keep": 1, "steps_done": steps}
     return np.vstack([rows, *[list(idle.values())] * (ROW_MULTIPLE - len(rows) % ROW_MULTIPLE)]).astype(np.float32)

@@ -28,14 +28,14 @@ def heun(
     x, standing = noise, None
     for index in range(first_step, steps):
         start, end = times[index], times[index + 1]
-        slope = velocity(x, start, residual(x, start) if standing is None else standing, mean)
+        slope = velocity(x, start, residual(x, start), mean) if standing is None else standing
         guess = x + (end - start) * slope
         if index == steps - 1:  # at time 1 the velocity is the state itself
             return x + (end - start) * (slope + guess) / 2
-        at_guess = residual(guess, end)
-        x = x + (end - start) * (slope + velocity(guess, end, at_guess, mean)) / 2
-        close = tolerance and (tolerance == 1 or (x - guess).norm() < tolerance * x.norm())
-        standing = at_guess if close else None
+        end_slope = velocity(guess, end, residual(guess, end), mean)
+        x = x + (end - start) * (slope + end_slope) / 2
+        close = tolerance and (tolerance == 1 or (x - guess).norm() < tolerance * 4 * end * x.norm())
+        standing = end_slope if close else None
     return x
 
 

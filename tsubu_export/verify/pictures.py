@@ -49,19 +49,26 @@ class Trial:
         fp32, bf16 = twice(compute)
         return cls(jobs, kind, fp32[kind], bf16[kind])
 
-    def run(self, pipe: Pipeline) -> tuple[Finding, np.ndarray]:
+    def run(self, pipe: Pipeline, tolerance: float = 0.0) -> tuple[Finding, np.ndarray]:
+        """With error control, FP32 too is held to the limits of a reduced precision."""
         # From the text again, so that the bundle's tokenizer is on trial too.
         tokenize = pipe.plan.tokenize
         jobs = [
-            replace(job, prompt=tokenize(job.prompt.text), negative_prompt=tokenize(job.negative_prompt.text))
+            replace(
+                job,
+                prompt=tokenize(job.prompt.text),
+                negative_prompt=tokenize(job.negative_prompt.text),
+                tolerance=tolerance,
+            )
             for job in self.jobs
         ]
         try:
             result = pipe.run(jobs, self.kind).images
         except NumericalError:
             result = np.full_like(self.fp32, np.inf)
-        framing, exact = jobs[0].framing, pipe.precision == "fp32"
+        framing, exact = jobs[0].framing, pipe.precision == "fp32" and not tolerance
         label = f"{framing.width}x{framing.height}, batch {len(jobs)}, {jobs[0].steps} steps"
+        label += f", tolerance {tolerance:g}" if tolerance else ""
         where = (pipe.backend, pipe.precision, "pipeline", label)
         if self.kind == "latent":
             limit = max(0 if exact else BF16_FACTOR * distance(self.bf16, self.fp32), FP32_LIMIT)

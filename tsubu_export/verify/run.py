@@ -84,7 +84,9 @@ def verify(
             report("Checking whole pictures: {}x{}".format(*size))
             trial = Trial.of(models, cases.jobs(size, count), "np")
             for _, pipe in running:
-                finding, result = trial.run(pipe)
+                if manifest.tolerance:
+                    verdict.findings.append(trial.run(pipe)[0])
+                finding, result = trial.run(pipe, manifest.tolerance)
                 verdict.findings.append(finding)
                 caption = f"{pipe.backend} {pipe.precision}"
                 verdict.pictures += [(caption, *pair) for pair in zip(trial.fp32, result, strict=True)]

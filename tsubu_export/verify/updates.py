@@ -52,9 +52,8 @@ def sampler_cases(models: Models, size: Size, count: int) -> Iterator[tuple[str,
         )
         velocity = sampler.velocity(state[index], time, residual, mean)
         x = state[index] + (velocity - previous[index]) / (2 * _STEPS)
-        tolerance = float((x - state[index]).norm() / x.norm()) * (1.01 if image.skips else 0.99)
+        tolerance = float((x - state[index]).norm() / x.norm() / (4 * time)) * (1.01 if image.skips else 0.99)
         if image.skips:
-            velocity = sampler.velocity(x, time, residual, mean)
             x = x + velocity / _STEPS
         place = 2 * image.step + 2 + image.skips
         progress = torch.tensor([image.step + 1.0, 6, _STEPS - image.step - 1 - image.skips])
