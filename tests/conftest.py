@@ -18,6 +18,17 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def unchecked_tolerance():
+    """Spares each build in this process a few seconds. test_tolerance.py and the commands make the real check."""
+    from tsubu_export.bundling import parts
+    from tsubu_export.verify.tolerance import TOLERANCES
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parts, "choose_tolerance", lambda *_: TOLERANCES[0])
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_release(tmp_path_factory):
     """`ReleaseOptions` for a random-weight toy release."""

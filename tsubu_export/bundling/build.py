@@ -62,7 +62,8 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
 
 
 def _publish(parts: Parts, chosen: Sequence[Choice], options: BuildOptions, report: Report) -> Manifest:
-    store, manifest, losses = parts.store, parts.manifest(chosen), list[str]()
+    store, losses = parts.store, list[str]()
+    manifest = parts.manifest(chosen, error_control=options.precision != "fp32")
     parts.unload()  # the check needs the models' memory, and not them
     if old := store.published():
         manifest, losses = keeping.merge(old, manifest, store.holds, options.replace)

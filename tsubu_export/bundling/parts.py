@@ -19,6 +19,7 @@ from tsubu_export.graphs.sampler import LOOP
 from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
+from tsubu_export.verify.tolerance import choose_tolerance
 from tsubu_runtime import __version__
 from tsubu_runtime.bundle.contract import Stage
 from tsubu_runtime.bundle.manifest import File, Limits, Manifest, Model, Size, StageFiles, Target, Toolchain
@@ -40,7 +41,7 @@ class Parts:
     """Makes each part when it is asked for, unless the store has it. The proof comes first: the rest follow from it."""
 
     def __init__(self, store: Store, release: Release, sizes: list[Size], limits: Limits, report: Report) -> None:
-        self.store, self._sizes, self._limits = store, sizes, limits
+        self.store, self._sizes, self._limits, self._report = store, sizes, limits, report
         self._files: dict[str, File] = {}
         self._contracts: dict[str, Stage] = {}
         self._libraries = {name: version(name) for name in _LIBRARIES}
@@ -56,7 +57,7 @@ class Parts:
         self._models = Models(self.release)
         gc.collect()
 
-    def manifest(self, chosen: Sequence[Choice]) -> Manifest:
+    def manifest(self, chosen: Sequence[Choice], error_control: bool) -> Manifest:
         release, models, sizes, limits = self.release, self._models, self._sizes, self._limits
         self._files = dict(self._proof.files)
         text = self._part(
@@ -90,6 +91,7 @@ class Parts:
         content: dict[str, Any] = text.content | constants.content | probes.content
         content |= {
             "size_rounding": models.size_rounding,
+            "tolerance": self._tolerance() if error_control else 0.0,
             "stages": self._contracts,
             "loop": LOOP,
             "built_by": __version__,
@@ -100,6 +102,11 @@ class Parts:
         part = self.store.part(name, [inputs, self._libraries], doing, write)
         self._files |= part.files
         return part
+
+    def _tolerance(self) -> float:
+        size = self._sizes[0]
+        write = partial(_write_tolerance, self._models, size, self._report)
+        return self._part("tolerance", [_weights(self.release), size], None, write).content
 
     def _targets(self, chosen: Sequence[Choice]) -> tuple[Target, ...]:
         """Those, and whatever else their graphs can serve. Every bundle has FP32 graphs for any processor."""
@@ -159,6 +166,10 @@ def _write_proof(release: Release, report: Report, folder: Path) -> dict[str, An
     proof = prove(release, report)
     provenance.save_reading(folder / "reading.json", proof.reading)
     return proof.evidence
+
+
+def _write_tolerance(models: Models, size: Size, report: Report, folder: Path) -> float:
+    return choose_tolerance(models, size, report)
 
 
 def _write_graph(stage: str, models: Models, dialect: Dialect, folder: Path) -> Stage:
