@@ -20,9 +20,19 @@ find_package(Threads REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
+# Both runtimes take the contract of bundle format 1 from this file.
+set(format_1 ${PROJECT_SOURCE_DIR}/../tsubu_runtime/bundle/format1.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${format_1})
+file(READ ${format_1} FORMAT_1_JSON)
+configure_file(cmake/format1.hpp.in generated/format1.hpp @ONLY)
+
 add_library(tsubu SHARED
-  src/api.cpp src/bpe.cpp src/bundle.cpp src/cores.cpp src/files.cpp src/job.cpp src/manifest.cpp src/pipeline.cpp
-  src/png.cpp src/stages.cpp src/tokenizer.cpp src/unicode.cpp src/backends/probes.cpp src/backends/selection.cpp)
+  src/bundle/bundle.cpp src/bundle/contract.cpp src/bundle/contract_reader.cpp src/bundle/files.cpp
+  src/bundle/manifest.cpp src/bundle/versions.cpp
+  src/text/bpe.cpp src/text/tokenizer.cpp src/text/unicode.cpp
+  src/request/job.cpp
+  src/sampling/loop.cpp src/sampling/probes.cpp src/sampling/rows.cpp src/sampling/selection.cpp src/sampling/stages.cpp
+  src/api.cpp src/cores.cpp src/pipeline.cpp src/png.cpp src/backends/backend.cpp)
 add_library(tsubu::tsubu ALIAS tsubu)
 set_target_properties(tsubu PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
@@ -32,7 +42,7 @@ target_compile_definitions(tsubu PRIVATE TSUBU_VERSION="${PROJECT_VERSION}")
 target_compile_options(tsubu PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 target_include_directories(tsubu
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE src)
+  PRIVATE src ${PROJECT_BINARY_DIR}/generated)
 target_include_directories(tsubu SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(tsubu PRIVATE
   ICU::uc ICU::i18n PNG::PNG simdjson::simdjson ${XXHASH_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})

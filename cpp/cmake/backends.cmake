@@ -25,7 +25,7 @@ if(backends MATCHES "cuda|tensorrt")
   if(NOT TARGET CUDA::cudart_static)
     find_package(CUDAToolkit 12 REQUIRED)
   endif()
-  target_sources(tsubu PRIVATE src/backends/gpu.cpp)
+  target_sources(tsubu PRIVATE src/backends/device.cpp src/backends/gpu.cpp)
   target_link_libraries(tsubu PRIVATE CUDA::cudart_static)
 endif()
 

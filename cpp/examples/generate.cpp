@@ -104,7 +104,7 @@ void generate(const std::string& bundle, const tsubu_options& options, tsubu::Re
                   << " were cut off\n";
     }
     std::cerr << bundle << " on " << info.backend << " (" << info.precision << ", " << info.device << "), seed "
-              << result[0].seed << '\n';
+              << result[0].seed << ", " << result[0].evaluations << " evaluations\n";
     const std::string path = save(out, result.png(0)).string();
     if (!(std::cout << path << std::endl)) {
         throw std::runtime_error("the picture is in " + path + ", but standard output can't be written: " +
@@ -126,6 +126,7 @@ int main(int argc, char** argv) try {
         return app.add_option_function<std::string>(option, read, help)->type_name("NUMBER");
     };
     uint64_t seed = 0;
+    double tolerance = 0;
     app.set_version_flag("--version", std::string("tsubu ") + tsubu_version(), "Print the version.");
     app.add_option("BUNDLE", bundle, "A folder from `tsubu-export build`.")->required();
     app.add_option("PROMPT", request.prompt, "What to draw.")->required();
@@ -140,12 +141,16 @@ int main(int argc, char** argv) try {
     number("--cfg", request.guidance, "The guidance scale. Default: 4.");
     app.add_option("--negative-prompt", request.negative_prompt, "What to steer away from.");
     app.add_option("--sampler", request.sampler, "heun, euler or multistep. Default: heun.");
+    const CLI::Option* tolerant =
+        number("--tolerance", tolerance,
+               "From 0 to 1: how freely Heun skips its second evaluations. 0 runs them all. Default: the bundle's.");
     app.failure_message([](const CLI::App*, const CLI::Error& error) {
         return std::string("error: ") + error.what() + " (--help lists the options)\n";
     });
     CLI11_PARSE(app, argc, argv);
 
     if (*seeded) request.seed = seed;
+    if (*tolerant) request.tolerance = tolerance;
     options.backend = backend.c_str();
     if (std::signal(SIGINT, interrupt) == SIG_IGN) std::signal(SIGINT, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails like any other

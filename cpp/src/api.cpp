@@ -1,8 +1,8 @@
 // The C boundary: pointers and struct sizes are checked here, and every exception ends here.
 #include "error.hpp"
-#include "noise.hpp"
 #include "pipeline.hpp"
 #include "png.hpp"
+#include "sampling/noise.hpp"
 
 using namespace tsubu::core;
 
@@ -43,14 +43,26 @@ T& required(T* pointer, const char* name) {
     return *pointer;
 }
 
-// The structs have had one size so far. When one grows, the older sizes get the new fields' defaults here.
+// A caller's struct of any size that it has had, with `defaults` in the fields that its header lacked.
 template <class T>
-const T& sized(const T* settings, const char* name) {
-    if (required(settings, name).struct_size != sizeof(T)) {
-        fail(TSUBU_ERROR_REQUEST, name, " has a struct_size of ", settings->struct_size, ", not ", sizeof(T),
+T completed(const T* given, T defaults, std::initializer_list<size_t> sizes, const char* name) {
+    size_t size;
+    std::memcpy(&size, &required(given, name), sizeof size);
+    if (!std::ranges::count(sizes, size)) {
+        fail(TSUBU_ERROR_REQUEST, name, " has a struct_size of ", size, ", not ", sizeof(T),
              "; start from tsubu_default_", name, "(), and use a libtsubu no older than its header");
     }
-    return *settings;
+    std::memcpy(&defaults, given, size);
+    return defaults;
+}
+
+tsubu_options completed(const tsubu_options* options) {
+    return completed(options, tsubu_default_options(), {sizeof *options}, "options");
+}
+
+tsubu_request completed(const tsubu_request* request) {
+    return completed(request, tsubu_default_request(), {offsetof(tsubu_request, tolerance), sizeof *request},
+                     "request");
 }
 
 }  // namespace
@@ -62,13 +74,12 @@ const char* tsubu_last_error() { return last_error; }
 tsubu_status tsubu_open(const char* bundle, const tsubu_options* options, tsubu_pipeline** pipeline) {
     return guarded([&] {
         required(pipeline, "pipeline") = nullptr;
-        const tsubu_options settings = options ? sized(options, "options") : tsubu_default_options();
+        const tsubu_options settings = options ? completed(options) : tsubu_default_options();
         if (settings.gpu < 0) fail(TSUBU_ERROR_REQUEST, "gpu must be 0 or more, not ", settings.gpu);
         if (settings.threads < 0 || settings.threads > 1024) {
             fail(TSUBU_ERROR_REQUEST, "threads must be from 0 to 1024, not ", settings.threads);
         }
-        Bundle opened(&required(bundle, "bundle"));
-        *pipeline = new tsubu_pipeline(opened, settings);
+        *pipeline = new tsubu_pipeline(&required(bundle, "bundle"), settings);
     });
 }
 
@@ -99,7 +110,7 @@ tsubu_status tsubu_noise(uint64_t seed, float* values, size_t length) {
 tsubu_status tsubu_generate(tsubu_pipeline* pipeline, const tsubu_request* request, tsubu_result** result) {
     return guarded([&] {
         required(result, "result") = nullptr;
-        *result = required(pipeline, "pipeline").generate(sized(request, "request")).release();
+        *result = required(pipeline, "pipeline").generate(completed(request)).release();
     });
 }
 

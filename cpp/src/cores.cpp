@@ -20,20 +20,6 @@ std::string first_line(const std::filesystem::path& path) {
     return line;
 }
 
-// Two hardware threads of one core count once, since they share its matrix units.
-int64_t allowed_cores() {
-    std::vector<cpu_set_t> mask(16);  // more processors than Linux can be built for
-    const size_t bytes = mask.size() * sizeof(cpu_set_t);
-    sched_getaffinity(0, bytes, mask.data());
-    std::set<std::string> cores;
-    for (size_t cpu = 0; cpu < bytes * CHAR_BIT; ++cpu) {
-        if (!CPU_ISSET_S(cpu, bytes, mask.data())) continue;
-        const auto siblings = first_line(concat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
-        cores.insert(siblings.empty() ? concat(cpu) : siblings);
-    }
-    return std::ssize(cores);
-}
-
 // In whole cores, from a quota and a period. No quota is "max", or -1.
 int64_t quota_cores(const std::string& setting) {
     int64_t quota = 0, period = 0;
@@ -43,8 +29,22 @@ int64_t quota_cores(const std::string& setting) {
 
 }  // namespace
 
-int usable_cores() {
-    int64_t cores = allowed_cores();
+// Two hardware threads of one core count once, since they share its matrix units.
+int allowed_cores() {
+    std::vector<cpu_set_t> mask(16);  // more processors than Linux can be built for
+    const size_t bytes = mask.size() * sizeof(cpu_set_t);
+    sched_getaffinity(0, bytes, mask.data());
+    std::set<std::string> cores;
+    for (size_t cpu = 0; cpu < bytes * CHAR_BIT; ++cpu) {
+        if (!CPU_ISSET_S(cpu, bytes, mask.data())) continue;
+        const auto siblings = first_line(concat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
+        cores.insert(siblings.empty() ? concat(cpu) : siblings);
+    }
+    return int(cores.size());
+}
+
+int thread_limit(int wanted) {
+    int64_t cores = wanted ? std::min(wanted, allowed_cores()) : allowed_cores();
     std::ifstream groups("/proc/self/cgroup");
     std::string number, controllers, group;
     while (std::getline(groups, number, ':') && std::getline(groups, controllers, ':') && std::getline(groups, group)) {

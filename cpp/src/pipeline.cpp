@@ -1,21 +1,23 @@
 #include "pipeline.hpp"
 
 #include "error.hpp"
+#include "sampling/selection.hpp"
 
 using namespace tsubu::core;
 
-tsubu_pipeline::tsubu_pipeline(Bundle& bundle, const tsubu_options& options)
-    : manifest(bundle.manifest),
+tsubu_pipeline::tsubu_pipeline(const char* folder, const tsubu_options& options)
+    : bundle(folder),
       tokenizer(bundle),
       backend_(choose_backend(bundle, tokenizer, options, skipped_)),
-      stages_(bundle, *backend_),
+      stages_(*backend_),
       fingerprint_(backend_->fingerprint()) {
+    bundle.close_files();
     for (const Bucket& bucket : manifest.buckets) sizes_.push_back(bucket.size);
     for (const Sampler& sampler : manifest.samplers) samplers_.push_back(sampler.name.c_str());
     info = {.struct_size = sizeof info,
             .model = manifest.model_name.c_str(),
-            .backend = backend_->name.c_str(),
-            .precision = backend_->precision.c_str(),
+            .backend = backend_->target.backend.c_str(),
+            .precision = backend_->target.precision.c_str(),
             .device = backend_->device.c_str(),
             .fingerprint = fingerprint_.c_str(),
             .skipped = skipped_.c_str(),
@@ -24,7 +26,8 @@ tsubu_pipeline::tsubu_pipeline(Bundle& bundle, const tsubu_options& options)
             .samplers = samplers_.data(),
             .sampler_count = samplers_.size(),
             .max_batch = int32_t(manifest.limits.max_batch),
-            .latent_channels = int32_t(manifest.boundary_mean.shape[0])};
+            .latent_channels = int32_t(manifest.boundary_mean.shape[0]),
+            .tolerance = manifest.tolerance};
 }
 
 void tsubu_pipeline::refuse_own_callback() const {
@@ -48,7 +51,7 @@ std::unique_ptr<tsubu_result> tsubu_pipeline::generate(const tsubu_request& requ
     }
 
     auto result = std::make_unique<tsubu_result>();
-    std::optional<Stages::Text> text;
+    std::optional<Encoded> encoded;
     for (int32_t first = 0; first < job.count; first += batch) {
         const std::lock_guard lock(turn_);
         struct Holding {
@@ -57,14 +60,20 @@ std::unique_ptr<tsubu_result> tsubu_pipeline::generate(const tsubu_request& requ
         } holding{holder_};
         holder_ = std::this_thread::get_id();
 
-        if (!text) text = stages_.encode(job);
-        const Tensor states = stages_.sample(job, *text, first, std::min(batch, job.count - first), after_step);
-        for (int32_t index = first; index < first + states.shape[0]; ++index) {
+        if (!encoded) encoded = stages_.encode(job);
+        for (const Sample& sample :
+             stages_.sample(job, *encoded, first, std::min(batch, job.count - first), after_step)) {
+            const auto index = int32_t(result->pictures.size());
             auto& picture = result->pictures.emplace_back();
-            picture.pixels = stages_.decode(states[index - first], job.framing.size);
-            picture.parameters = parameters(job, index, manifest);
-            picture.image = {sizeof picture.image, job.framing.size, picture.pixels.data(),
-                             job.seed + index,     dropped,          picture.parameters.c_str()};
+            picture.pixels = stages_.decode(sample.patches, job.framing.size);
+            picture.parameters = parameters(job, index, manifest, backend_->target);
+            picture.image = {.struct_size = sizeof picture.image,
+                             .size = job.framing.size,
+                             .pixels = picture.pixels.data(),
+                             .seed = job.seed + index,
+                             .dropped_tokens = dropped,
+                             .parameters = picture.parameters.c_str(),
+                             .evaluations = sample.evaluations};
         }
     }
     return result;

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "stages.hpp"
+#include "sampling/stages.hpp"
 
 struct tsubu_result {
     struct Picture {
@@ -21,14 +21,15 @@ struct tsubu_result {
 };
 
 struct tsubu_pipeline {
-    tsubu_pipeline(tsubu::core::Bundle& bundle, const tsubu_options& options);
+    tsubu_pipeline(const char* folder, const tsubu_options& options);
 
     std::unique_ptr<tsubu_result> generate(const tsubu_request& request);
     void refuse_own_callback() const;
     // Whether it was opened before this process forked. It must then be neither run nor destroyed.
     bool inherited() const { return process_ != getpid(); }
 
-    const tsubu::core::Manifest manifest;
+    tsubu::core::Bundle bundle;
+    const tsubu::core::Manifest& manifest = bundle.manifest;
     const tsubu::core::Tokenizer tokenizer;
     tsubu_info info;
 

@@ -1,7 +1,8 @@
-// Read-only arrays in host memory that share their storage: a vector, a mapped file or a back end's output.
+// Read-only arrays in host memory that share their storage: a vector, a file's bytes or a back end's output.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
@@ -27,6 +28,11 @@ inline bool fits(const Shape& shape, const Shape& wanted) {
                       [](int64_t length, int64_t needed) { return needed == -1 || length == needed; });
 }
 
+// Not filled with zeros.
+inline std::shared_ptr<void> allocate(size_t bytes) {
+    return {operator new(bytes), [](void* memory) { operator delete(memory); }};
+}
+
 struct Tensor {
     Dtype dtype = Dtype::float32;
     Shape shape;
@@ -38,11 +44,29 @@ struct Tensor {
         return {std::is_same_v<T, float> ? Dtype::float32 : Dtype::int32, std::move(shape), {owner, owner->data()}};
     }
 
+    template <class T>
+    static Tensor list(std::vector<T> values) {
+        const Shape shape{std::ssize(values)};
+        return of(shape, std::move(values));
+    }
+
+    static Tensor copied(Dtype dtype, const Shape& shape, const void* from) {
+        const size_t bytes = item_count(shape) * item_size(dtype);
+        const auto copy = allocate(bytes);
+        std::memcpy(copy.get(), from, bytes);
+        return {dtype, shape, copy};
+    }
+
     size_t bytes() const { return item_count(shape) * item_size(dtype); }
 
     template <class T = float>
     std::span<const T> values() const {
         return {static_cast<const T*>(data.get()), bytes() / sizeof(T)};
+    }
+
+    std::vector<double> numbers() const {
+        if (dtype == Dtype::int32) return {values<int32_t>().begin(), values<int32_t>().end()};
+        return {values().begin(), values().end()};
     }
 
     // One item of the first axis.
@@ -51,8 +75,19 @@ struct Tensor {
         item.data = {data, static_cast<const char*>(data.get()) + index * item.bytes()};
         return item;
     }
+
+    // Several items of the first axis.
+    Tensor items(int64_t first, int64_t count) const {
+        Tensor part = (*this)[first];
+        part.shape.insert(part.shape.begin(), count);
+        return part;
+    }
 };
 
 using Tensors = std::map<std::string, Tensor>;
+
+inline void update(Tensors& tensors, const Tensors& newer) {
+    for (const auto& [name, tensor] : newer) tensors[name] = tensor;
+}
 
 }  // namespace tsubu::core

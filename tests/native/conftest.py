@@ -1,10 +1,12 @@
 """These tests drive the installed library through a separate CMake project. `cpp/check` builds both, twice."""
 
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.native.support import Copy, Driver, program
+from tests.native.support import ROOT, Copy, Driver, program
 from tsubu_runtime import Pipeline
 
 BUILDS = ("release", "sanitized")
@@ -54,3 +56,12 @@ def copy(tiny_bundle, fingerprint, tmp_path):
     del bundle.manifest["seal"]
     bundle.cpu["verified_on"].append(fingerprint)
     return bundle
+
+
+@pytest.fixture(scope="session")
+def format_1(tmp_path_factory):
+    """A toy bundle as the first release wrote it, and FP32 PyTorch's picture."""
+    folder = tmp_path_factory.mktemp("format-1")
+    with tarfile.open(ROOT / "tests/data/format-1.tar.xz") as contents:
+        contents.extractall(folder, filter="data")
+    return folder / "bundle", np.load(folder / "picture.npy")

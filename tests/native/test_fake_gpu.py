@@ -1,8 +1,12 @@
 """The GPU loop and the TensorRT back end, over the stand-ins in fake_gpu/. No GPU code runs here."""
 
+from itertools import accumulate
+
 import pytest
 
-from tests.native.support import Driver, assert_within_one_level, pixels
+from tests.futures import LATE, grow
+from tests.native.support import Copy, Driver, assert_within_one_level, pixels
+from tsubu_runtime import Pipeline
 from tsubu_runtime.errors import BackendError, Cancelled
 
 FINGERPRINT = "TensorRT 11.1.0.7, fp32, Fake GPU"
@@ -16,17 +20,23 @@ OTHERS = [
 ]
 
 
-@pytest.fixture
-def target(copy):
-    stages = {
-        stage: [copy.write(f"{stage}.engine", bytes(copy.folder / files[0]))]
-        for stage, files in copy.cpu["stages"].items()
-    }
+def add_engines(copy):
+    def engine_of(stage, entry):
+        if copy.manifest["format"] == 1:
+            return [copy.write(f"{stage}.engine", bytes(copy.folder / entry[0]))]
+        return entry | {"files": [copy.write(f"{stage}.engine", bytes(copy.folder / entry["files"][0]))]}
+
+    stages = {stage: engine_of(stage, entry) for stage, entry in copy.cpu["stages"].items()}
     engine = {"library": "TensorRT", "version": "11.1.0.7", "gpu_arch": "sm89"}
     entry = {"backend": "tensorrt", "precision": "fp32", "stages": stages, "engine": engine}
     entry["verified_on"] = [FINGERPRINT]
     copy.manifest["targets"].insert(0, entry)
     return entry
+
+
+@pytest.fixture
+def target(copy):
+    return add_engines(copy)
 
 
 @pytest.mark.parametrize("env", [{}, {"FAKE_GPU_SPOILS_GRAPHS": "1"}], ids=["graphs", "no graphs"])
@@ -50,11 +60,51 @@ def test_a_known_shape_only_replays_its_graph(copy, target, tmp_path):
         driver.generate(**FOX)
         driver.generate(**FOX)
         log.unlink()
-        driver.generate(**FOX | {"prompt": "snow"})
+        driver.generate(**FOX | {"prompt": "snow", "tolerance": 0})
     calls = log.read_text().split()
     assert not {"allocate", "record"} & {*calls}
     assert calls.count("launch") == 6
-    assert "launch " * 6 in " ".join(calls)
+    first, last = calls.index("launch"), len(calls) - calls[::-1].index("launch")
+    assert {*calls[first:last]} == {"launch", "watch", "wait"}
+
+
+@pytest.mark.parametrize("tolerance", [0, 0.02, 1])
+def test_the_queue_neither_runs_dry_nor_overshoots(copy, target, python, tmp_path, tolerance):
+    log, call = tmp_path / "log", FOX | {"num_inference_steps": 12, "num_images_per_prompt": 3, "tolerance": tolerance}
+    with Driver("sanitized", FAKE_GPU_LOG=str(log)) as driver:
+        driver.open(copy.save(), "tensorrt")
+        reply = driver.generate(**call)
+    wanted = python(**call)
+    assert_within_one_level(pixels(reply), wanted.images)
+    assert list(map(int, reply["evaluations"])) == wanted.evaluations
+    calls = log.read_text().split()
+    assert calls.count("launch") == max(wanted.evaluations)
+    changes = [1 if name == "launch" else -1 for name in calls[calls.index("launch") :] if name in ("launch", "wait")]
+    queued = list(accumulate(changes))
+    assert max(queued) == 4 and min(queued[:-4]) > 0
+
+
+def test_format_1_and_a_grown_bundle_run_in_the_same_loop(copy, format_1, tmp_path):
+    grow(copy.save())
+    old, grown = Copy(format_1[0], tmp_path / "old"), Copy(copy.folder, tmp_path / "grown")
+    grown.cpu = grown.manifest["targets"][-1]
+    for bundle, settings in ((old, {}), (grown, LATE)):
+        call = FOX | settings | {"num_images_per_prompt": 2}
+        add_engines(bundle)
+        with Driver("sanitized") as driver, Pipeline(bundle.save(), "cpu") as pipe:
+            driver.open(bundle.folder, "tensorrt")
+            assert_within_one_level(pixels(driver.generate(**call)), pipe(**call).images)
+
+
+def test_the_engines_for_this_gpu_are_picked(copy, target):
+    absent = {stage: entry | {"files": ["absent.plan"]} for stage, entry in target["stages"].items()}
+    others = [target | {"stages": absent, "engine": target["engine"] | {"gpu_arch": a}} for a in ("sm86", "sm120")]
+    copy.manifest["targets"] = [others[0], target, others[1]]
+    with Driver("sanitized") as driver:
+        assert driver.open(copy.save(), "auto")["fingerprint"] == [FINGERPRINT.encode()]
+        copy.manifest["targets"] = others
+        with pytest.raises(BackendError, match=r"engines are for .* on sm86, .* on sm120, and this program .* sm89"):
+            driver.open(copy.save(), "tensorrt")
 
 
 def test_a_graph_that_calls_back_is_not_replayed(copy, target, python, tmp_path):
@@ -103,7 +153,7 @@ def test_engines_are_probed_once_in_each_setting(copy, target, tmp_path):
         assert not log.exists()
 
         probe = next(probe for probe in copy.manifest["probes"] if probe["stage"] == "step")
-        probe["outputs"]["velocity"] = probe["inputs"]["state"]
+        probe["outputs"]["residual"] = probe["inputs"]["state"]
         with pytest.raises(BackendError, match=r"the step stage is wrong on TensorRT 11\.1"):
             driver.open(copy.save(), "tensorrt")
 

@@ -38,7 +38,8 @@ def test_only_the_headers_functions_are_exported():
 def test_the_c_contract(build, tiny_bundle):
     command = [program(build, "contract"), tiny_bundle]
     run = subprocess.run(command, env=environment(build), capture_output=True, text=True)
-    assert (run.returncode, run.stderr, run.stdout) == (0, "", importlib.metadata.version("tsubu") + "\n")
+    assert (run.returncode, run.stderr) == (0, "")
+    assert run.stdout.splitlines()[-1] == importlib.metadata.version("tsubu")
 
 
 @pytest.mark.parametrize("source", ["conda-forge", "wheel"])
@@ -67,7 +68,20 @@ def generate(*arguments):
 
 def test_the_example_replaces_nothing(tiny_bundle, python, tmp_path):
     out = tmp_path / "n\xe9w" / "\u72d0.png"
-    options = ["--size", "96x160", "--seed", "010", "--steps", "3", "--cfg", "2.5", "--backend", "cpu"]
+    options = [
+        "--size",
+        "96x160",
+        "--seed",
+        "010",
+        "--steps",
+        "3",
+        "--cfg",
+        "2.5",
+        "--backend",
+        "cpu",
+        "--tolerance",
+        "1",
+    ]
     first = generate(tiny_bundle, "a r\xe9d fox", out, *options)
     assert first.stdout == f"{out}\n", first.stderr
     second = generate(tiny_bundle, "snow " * 200, out, "--steps", "2")
@@ -75,7 +89,10 @@ def test_the_example_replaces_nothing(tiny_bundle, python, tmp_path):
     assert "truncated to 95 tokens" in second.stderr
     assert len(list(out.parent.iterdir())) == 2
 
-    wanted = python("a r\xe9d fox", width=96, height=160, seed=10, num_inference_steps=3, guidance_scale=2.5).images
+    call = {"width": 96, "height": 160, "seed": 10, "num_inference_steps": 3, "guidance_scale": 2.5, "tolerance": 1}
+    output = python("a r\xe9d fox", **call)
+    wanted = output.images
+    assert first.stderr.endswith(f", {output.evaluations[0]} evaluations\n")
     with Image.open(out) as image:
         assert_within_one_level(np.asarray(image)[None], wanted)
         assert image.text["parameters"] == wanted[0].info["parameters"]
@@ -124,6 +141,7 @@ def test_the_example_takes_a_prompt_as_typed(tiny_bundle, tmp_path, text):
         ("a.png", ["--seed", "-1"], "--seed can't be '-1'"),
         ("a.png", ["--cfg", "4,5"], "--cfg can't be '4,5'"),
         ("a.png", ["--backend", "cuda"], "built without cuda"),
+        ("a.png", ["--tolerance", "2"], "tolerance must be a number from 0 to 1"),
         ("a.png", ["--threads", "-1"], "threads must be"),
         ("a.jpg", [], "name a .png file"),
         ("a" * 300 + ".png", ["--backend", "cuda"], "can't write"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.native.support import assert_within_one_level, pixels
+from tests.native.support import Driver, assert_within_one_level, offer_pythons_onnxruntime, pixels
 from tsubu_runtime import Pipeline
 from tsubu_runtime.errors import Cancelled
 from tsubu_runtime.sampling import noise
@@ -30,6 +30,8 @@ CASES = {
     "truncated": {"prompt": "fox " * 200, "negative_prompt": "rain " * 300},
     "scripts": {"prompt": "cafe\u0301\n\u72d0 \U0001f98a\0<|endoftext|>"},
     "two batches": {"num_images_per_prompt": 6, "negative_prompt": "snow", "seed": 2**32 - 3},
+    "some skipped": {"tolerance": 0.02, "num_inference_steps": 12, "num_images_per_prompt": 2},
+    "all skipped": {"tolerance": 1, "num_inference_steps": 5},
     "crop": {"original_size": (700, 1100), "crops_coords_top_left": (0, 31)},
     "slack of 4.5": {"original_size": (265, 256), "crops_coords_top_left": (3, 0)},
     "slack of 5.5": {"original_size": (267, 256), "crops_coords_top_left": (6, 0)},
@@ -53,6 +55,7 @@ def test_pictures(native, python, case):
     reply = native.generate(**arguments, png=True, callback="watch")
     assert_within_one_level(pixels(reply), wanted.images)
     assert reply["progress"] == steps
+    assert list(map(int, reply["evaluations"])) == wanted.evaluations
     assert list(map(int, reply["seed"])) == wanted.seeds
     assert list(map(int, reply["dropped"])) == [max(j.prompt.dropped, j.negative_prompt.dropped) for j in wanted.jobs]
     for data, rgb, job in zip(reply["png"], pixels(reply), wanted.jobs, strict=True):
@@ -61,6 +64,29 @@ def test_pictures(native, python, case):
         assert (b"tEXt" if text.isascii() else b"iTXt") + b"parameters\0" in data
         assert text.encode() in data
         assert np.array_equal(image, rgb)
+
+
+def test_bytes_equal_pythons_on_the_same_library(tiny_bundle, python, tmp_path):
+    latents = np.random.default_rng(0).normal(size=(2, 32, 8, 8))
+    with Driver("release", LD_LIBRARY_PATH=offer_pythons_onnxruntime(tmp_path)) as driver:
+        driver.open(tiny_bundle)
+        for case in ("negative", "only negative", "guidance 1", "empty", "truncated", "some skipped", "crop"):
+            call = FOX | CASES[case] | {"latents": latents, "num_images_per_prompt": 2}
+            assert np.array_equal(pixels(driver.generate(**call)), np.stack(python(**call).images)), case
+
+
+def test_bytes_do_not_depend_on_the_batch(native):
+    call = FOX | CASES["some skipped"] | {"negative_prompt": "snow", "num_images_per_prompt": 3}
+    together = native.generate(**call)
+    alone = native.generate(**call | {"seed": FOX["seed"] + 2, "num_images_per_prompt": 1})
+    assert (alone["pixels"], alone["evaluations"]) == (together["pixels"][2:], together["evaluations"][2:])
+
+
+def test_the_tolerance_defaults_to_the_bundles(driver, native, copy):
+    copy.manifest["tolerance"] = 1
+    assert np.frombuffer(driver.open(copy.save())["tolerance"][0]) == 1
+    assert driver.generate(**FOX) == native.generate(**FOX, tolerance=1)
+    assert driver.generate(**FOX, tolerance=0) == native.generate(**FOX, tolerance=0) != driver.generate(**FOX)
 
 
 @pytest.mark.parametrize("rounding", ["float32", "float16", "bfloat16"])

@@ -26,6 +26,8 @@ BAD_ARGUMENTS = [
     ({"guidance_scale": -0.5}, "the guidance scale must be a number from 0 to 100, not -0.5"),
     ({"guidance_scale": float("nan")}, "the guidance scale"),
     ({"guidance_scale": float("inf")}, "the guidance scale"),
+    ({"tolerance": 1.5}, "tolerance must be a number from 0 to 1, not 1.5"),
+    ({"tolerance": float("nan")}, "tolerance must be a number from 0 to 1"),
     ({"sampler": "ddim"}, "there is no sampler 'ddim'; choose from heun, euler, multistep"),
     ({"seed": 2**64 - 1, "num_images_per_prompt": 2}, f"seed must be a whole number from 0 to {2**64 - 2}"),
     ({"prompt": "\xe9" * 20_001}, "a prompt has 20001 characters, past the limit of 20000"),
@@ -111,13 +113,13 @@ def test_a_damaged_manifest_is_refused_as_in_python(driver, copy, place, value, 
     [
         ("embeddings.dtype", "int32", "damaged at .*embeddings"),
         ("embeddings.shape", [300, 48], "damaged"),
-        ("boundary_mean.offset", 2, "not aligned"),
+        ("empty_hidden.offset", 2, "not aligned"),
         ("empty_hidden.shape", [1, 24], "empty_hidden.* doesn't fit"),
         ("eos_id", 10**6, "damaged at .*eos_id"),
         ("buckets.0.width", 160, "damaged at buckets.0.*cos"),
         ("buckets.0.width", 130, "multiples of 32"),
-        ("samplers.heun.rows.shape", [100, 6], "damaged at samplers.heun.*rows"),
-        ("samplers.heun.rows.shape", [100, 7], "heun has no schedule"),
+        ("samplers.heun.rows.shape", [100, 6], "a sampler lacks a column"),
+        ("samplers.heun.rows.shape.0", 100, "heun has no schedule"),
         ("samplers.euler.starts.shape", [9], "euler has no schedule for 8 steps"),
         ("samplers.euler.starts.offset", 0, "euler has no schedule"),
     ],
@@ -177,9 +179,19 @@ def test_a_moved_bundle_of_links_runs(driver, native, tiny_bundle, tmp_path):
     assert driver.generate(**FOX)["pixels"] == native.generate(**FOX)["pixels"]
 
 
+def test_the_files_of_other_targets_may_be_absent(driver, native, copy):
+    absent = {name: {"files": ["absent.onnx"], "precision": "fp32"} for name in copy.cpu["stages"]}
+    copy.manifest["targets"] = [copy.cpu | {"backend": name, "stages": absent} for name in ("openvino", "cpu")]
+    with pytest.raises(BundleError, match=r"no back end can run.*absent\.onnx can't be read: it is missing"):
+        driver.open(copy.save(), "auto")
+    copy.manifest["targets"].append(copy.cpu)
+    assert driver.open(copy.save(), "auto")["backend"] == [b"cpu"]
+    assert driver.generate(**FOX)["pixels"] == native.generate(**FOX)["pixels"]
+
+
 def spoil(copy, stage):
     """Makes the stage's largest weight NaN."""
-    graph, weights = copy.cpu["stages"][stage]
+    graph, weights = copy.cpu["stages"][stage]["files"]
     tensors = onnx.load(copy.folder / graph, load_external_data=False).graph.initializer
     spans = [{entry.key: entry.value for entry in tensor.external_data} for tensor in tensors if tensor.external_data]
     span = max(spans, key=lambda span: int(span["length"]))

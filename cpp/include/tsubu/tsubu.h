@@ -54,7 +54,8 @@ typedef struct tsubu_size {
 /* Called after each step. Return false to cancel. It can't generate with, or close, its own pipeline. */
 typedef bool (*tsubu_progress)(void* user, int32_t done, int32_t total);
 
-/* The structs below only ever grow at the end, and `struct_size` tells which fields their maker knew. */
+/* The structs below only ever grow at the end, and `struct_size` tells which fields their maker knew. A program
+ * that was compiled against an earlier header gets the defaults of the fields that it lacks. */
 
 typedef struct tsubu_options {
     size_t struct_size;
@@ -79,6 +80,9 @@ typedef struct tsubu_request {
     size_t latents_length;
     tsubu_progress progress;
     void* user;
+    /* NULL is the bundle's. Heun skips a second evaluation whose input is within this share of the first's, so 0 runs
+     * them all, and 1 skips all that can be skipped. */
+    const double* tolerance;
 } tsubu_request;
 
 typedef struct tsubu_info {
@@ -91,6 +95,7 @@ typedef struct tsubu_info {
     const char* const* samplers;
     size_t sampler_count;
     int32_t max_batch, latent_channels;
+    double tolerance; /* That of a request which gives none. */
 } tsubu_info;
 
 typedef struct tsubu_image {
@@ -100,6 +105,7 @@ typedef struct tsubu_image {
     uint64_t seed;
     size_t dropped_tokens;  /* Cut from the end of the prompt or the negative prompt, whichever lost more. */
     const char* parameters; /* The text that its PNG carries. */
+    size_t evaluations;     /* How often the guided network ran. */
 } tsubu_image;
 
 static inline tsubu_options tsubu_default_options(void) {
@@ -108,8 +114,8 @@ static inline tsubu_options tsubu_default_options(void) {
 }
 
 static inline tsubu_request tsubu_default_request(void) {
-    tsubu_request request = {sizeof request, NULL,   "", "heun", {0, 0}, 28, 1,    4.0,
-                             NULL,           {0, 0}, 0,  0,      NULL,   0,  NULL, NULL};
+    tsubu_request request = {sizeof request, NULL, "", "heun", {0, 0}, 28,   1,    4.0, NULL,
+                             {0, 0},         0,    0,  NULL,   0,      NULL, NULL, NULL};
     return request;
 }
 

@@ -57,6 +57,7 @@ struct Request {
     std::vector<float> latents;
     // Return false to cancel. An exception cancels too, and comes out of `generate`.
     std::function<bool(int32_t done, int32_t total)> progress;
+    std::optional<double> tolerance = std::nullopt;
 };
 
 struct Tokens {
@@ -126,6 +127,7 @@ public:
         plain.crop_top = request.crop_top;
         plain.latents = request.latents.empty() ? nullptr : request.latents.data();
         plain.latents_length = request.latents.size();
+        plain.tolerance = request.tolerance ? &*request.tolerance : nullptr;
         plain.user = &call;
         if (request.progress) {
             plain.progress = [](void* user, int32_t done, int32_t total) {

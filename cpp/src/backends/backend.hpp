@@ -1,45 +1,55 @@
-// A back end loads a bundle's four stages and runs them.
+// A back end loads a bundle's stages and runs them.
 #pragma once
 
-#include "bundle.hpp"
-#include "tokenizer.hpp"
+#include <set>
+
+#include "backends/workspace.hpp"
+#include "bundle/bundle.hpp"
 
 namespace tsubu::core {
 
-// The step's inputs that change from one evaluation to the next, a row for each.
-struct Schedule {
-    Tensor timeline, coefficients;
-    std::function<void(int64_t)> after;  // empty, or takes the index of each finished evaluation; it may throw
-
-    int64_t evaluations() const { return timeline.shape[0]; }
-};
-
-// Used by one thread at a time, though not always the same one.
+// Used by one thread at a time, though not always the same one. The bundle must outlive it.
 class Backend {
 public:
+    Backend(Bundle& bundle, const Target& target, std::string library, std::string device)
+        : bundle(bundle), target(target), library(std::move(library)), device(std::move(device)) {}
     virtual ~Backend() = default;
 
-    // The results belong to the caller.
-    virtual Tensors run(Stage stage, const Tensors& inputs) = 0;
+    // Takes the stage's inputs from `tensors`, and gives its declared outputs, which belong to the caller. An
+    // optional stage loads on first use.
+    Tensors run(const std::string& stage, const Tensors& tensors);
 
-    // Runs the step through the schedule, and gives the final state. `inputs` holds the step's other inputs.
-    virtual Tensor sample(Tensors inputs, const Schedule& schedule) = 0;
+    // For one run of the loop. `tensors` has every input of its body that the body doesn't make.
+    virtual std::unique_ptr<Workspace> workspace(const Tensors& tensors);
+
+    // Whether images share its calls. A processor gains little by that, and its rounding would depend on the batch.
+    virtual bool batches() const { return false; }
 
     // All that could make the same files give other results.
-    std::string fingerprint() const { return library + ", " + precision + ", " + device; }
+    std::string fingerprint() const { return library + ", " + target.precision + ", " + device; }
 
-    std::string name, precision, library, device;
+    Bundle& bundle;
+    const Contract& contract = bundle.manifest.contract;
+    const Target& target;
+    const std::string library, device;
+
+protected:
+    // With several threads, `load` runs for several stages at once.
+    void load_needed_stages(int threads);
+
+private:
+    virtual void load(const Stage& stage) = 0;
+    virtual Tensors execute(const Stage& stage, const Tensors& inputs) = 0;
+
+    std::set<std::string> loaded_;
 };
 
-// `built` has the bundle's targets for that back end, best first. It loads one, and takes its precision.
-using Opener = std::unique_ptr<Backend>(Bundle& bundle, std::span<const Target> built, const tsubu_options& options);
+// The bundle's targets for one back end, best first. An opener loads the first that this machine can run.
+using Targets = std::vector<const Target*>;
+using Opener = std::unique_ptr<Backend>(Bundle& bundle, const Targets& built, const tsubu_options& options);
 Opener open_cpu, open_cuda, open_tensorrt;
 
-// A back end that is named runs or fails. "auto" takes the fastest that works, and says in `skipped` why no faster.
-std::unique_ptr<Backend> choose_backend(Bundle& bundle, const Tokenizer& tokenizer, const tsubu_options& options,
-                                        std::string& skipped);
-
-// Checks a back end against the PyTorch results in its bundle, unless it has passed in the same setting before.
-void check_once(Bundle& bundle, const Tokenizer& tokenizer, const Target& target, Backend& backend);
+// The first with every needed stage at one of these precisions.
+const Target& first_within(const Names& precisions, const Targets& built, const Bundle& bundle);
 
 }  // namespace tsubu::core

@@ -1,53 +1,50 @@
 // ONNX Runtime on the processor, in plain FP32.
 #include <sys/utsname.h>
 
+#include <mutex>
+
+#include "backends/session.hpp"
 #include "cores.hpp"
-#include "session.hpp"
 
 namespace tsubu::core {
 namespace {
 
+std::string processor() {
+    utsname system{};
+    uname(&system);
+    return concat(system.machine, " CPU");
+}
+
 class Cpu final : public Backend {
 public:
-    Cpu(Bundle& bundle, const Target& target, int threads) {
-        utsname system{};
-        uname(&system);
-        library = load_onnxruntime();
-        precision = target.precision;
-        device = concat(system.machine, " CPU");
-        for (const Stage stage : {encoder, conditioner, step, decoder}) {
-            sessions_.push_back(open_session(bundle, target.stages[stage], session_options(threads)));
-        }
-    }
-
-    // With no arena, the decoder spends much of its time on page faults. Emptied after the run, it holds no memory.
-    Tensors run(Stage stage, const Tensors& inputs) override {
-        Ort::RunOptions options;
-        if (stage != step) options.AddConfigEntry("memory.enable_memory_arena_shrinkage", "cpu:0");
-        return sessions_[stage].run(inputs, options);
-    }
-
-    Tensor sample(Tensors inputs, const Schedule& schedule) override {
-        for (int64_t index = 0; index < schedule.evaluations(); ++index) {
-            inputs["time"] = schedule.timeline[index];
-            inputs["coefficients"] = schedule.coefficients[index];
-            Tensors outputs = run(step, inputs);
-            inputs["state"] = outputs["next_state"];
-            inputs["previous"] = outputs["velocity"];
-            if (schedule.after) schedule.after(index);
-        }
-        return inputs["state"];
+    Cpu(Bundle& bundle, const Target& target, int threads)
+        : Backend(bundle, target, load_onnxruntime(), processor()), threads_(threads) {
+        load_needed_stages(threads);
     }
 
 private:
-    std::vector<Session> sessions_;
+    void load(const Stage& stage) override {
+        Session session = open_session(bundle, target.stages.at(stage.name).files, session_options(threads_));
+        const std::lock_guard lock(adding_);
+        sessions_.emplace(stage.name, std::move(session));
+    }
+
+    // With no arena, the decoder spends much of its time on page faults. Emptied after the run, it holds no memory.
+    Tensors execute(const Stage& stage, const Tensors& inputs) override {
+        Ort::RunOptions options;
+        if (!contract.in_body(stage.name)) options.AddConfigEntry("memory.enable_memory_arena_shrinkage", "cpu:0");
+        return sessions_.at(stage.name).run(inputs, options);
+    }
+
+    const int threads_;
+    std::mutex adding_;
+    std::map<std::string, Session> sessions_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> open_cpu(Bundle& bundle, std::span<const Target> built, const tsubu_options& options) {
-    const int cores = usable_cores();
-    return std::make_unique<Cpu>(bundle, built.front(), options.threads ? std::min(options.threads, cores) : cores);
+std::unique_ptr<Backend> open_cpu(Bundle& bundle, const Targets& built, const tsubu_options& options) {
+    return std::make_unique<Cpu>(bundle, first_within({"fp32"}, built, bundle), thread_limit(options.threads));
 }
 
 }  // namespace tsubu::core

@@ -1,11 +1,8 @@
 // All stages and shapes take turns in one block of memory, which grows to the largest need so far. A call uploads all
 // of its inputs, so nothing in the block has to survive between calls, and a graph holds only addresses.
-#include "gpu.hpp"
-
-#include <unistd.h>
+#include "backends/gpu.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <list>
 #include <mutex>
 
@@ -15,266 +12,226 @@ namespace tsubu::core {
 namespace {
 
 constexpr size_t cached_shapes = 16, alignment = 512;
-// Evaluations queued past the one that progress waits for. They keep the GPU busy, and a cancel waits for them.
-constexpr int64_t ahead = 3;
-constexpr std::array feedback{std::pair{"state", "next_state"}, std::pair{"previous", "velocity"}};
 
 // Loading and freeing wait for the whole GPU, which CUDA forbids while another pipeline records a graph.
 std::mutex whole_gpu;
 
-void check(cudaError_t status) {
-    if (status == cudaSuccess) return;
-    cudaGetLastError();  // or a later call would be blamed for it
-    fail(TSUBU_ERROR_BACKEND, "CUDA reports: ", cudaGetErrorString(status), "; ",
-         status == cudaErrorMemoryAllocation ? "free some GPU memory, or rebuild with a smaller --max-batch"
-                                             : "check the GPU and its driver with nvidia-smi, or use the cpu back end");
-}
+using Launches = std::map<std::string, Launch>;  // by stage
 
-template <class Handle, auto destroy>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::integral_constant<decltype(destroy), destroy>>;
+// The loop's body at one shape.
+struct Body {
+    Tensors inputs;  // with no data
+    Launches launches;
+    Graph graph = nullptr;
+    bool tried = false;
+};
 
-bool same_form(const Tensors::value_type& a, const Tensors::value_type& b) {
-    return a.first == b.first && a.second.dtype == b.second.dtype && a.second.shape == b.second.shape;
-}
+bool same_form(const Tensor& a, const Tensor& b) { return a.dtype == b.dtype && a.shape == b.shape; }
 
-// ONNX Runtime frees a kernel's staging buffer in a call back to the host, and a replay would free it again.
-bool replayable(cudaGraph_t graph) {
-    size_t count = 0;
-    if (cudaGraphGetNodes(graph, nullptr, &count) != cudaSuccess) return false;
-    std::vector<cudaGraphNode_t> nodes(count);
-    if (cudaGraphGetNodes(graph, nodes.data(), &count) != cudaSuccess) return false;
-    return std::ranges::all_of(nodes, [](cudaGraphNode_t node) {
-        cudaGraphNodeType type;
-        return cudaGraphNodeGetType(node, &type) == cudaSuccess && type != cudaGraphNodeTypeHost;
-    });
-}
-
-class Gpu final : public Backend {
+// A progress callback may have used another GPU, so whatever can follow one selects ours again.
+class OnGpu final : public Workspace {
 public:
-    Gpu(int index, const std::function<std::unique_ptr<Library>(cudaStream_t)>& load) : index_(index) {
-        const std::lock_guard lock(whole_gpu);
-        check(cudaSetDevice(index_));
-        cudaStream_t stream;
-        check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-        stream_.reset(stream);
-        for (auto& mark : marks_) {
-            cudaEvent_t event;
-            check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-            mark.reset(event);
-        }
-        library_ = load(stream);
+    OnGpu(Device& device, const Names& stages, Body& body, Addresses addresses)
+        : device_(device), stages_(stages), body_(body), addresses_(std::move(addresses)) {}
+
+    // A cancelled call leaves work queued, which may use what the next is about to free.
+    ~OnGpu() override { device_.settle(); }
+
+    int64_t depth() const override { return Device::depth; }
+    void run(const std::string& stage) override { body_.launches.at(stage).enqueue(addresses_); }
+
+    void copy(const std::string& name, const std::string& source) override {
+        device_.copy(addresses_.at(name), addresses_.at(source), body_.inputs.at(name).bytes());
     }
 
-    // Ignores failures: after a fault on the GPU, every call repeats the error that was already reported.
-    ~Gpu() override {
-        const std::lock_guard lock(whole_gpu);
-        cudaSetDevice(index_);
-        cudaStreamSynchronize(stream_.get());
-        steps_.clear();
-        library_.reset();
-        block_.reset();
+    void copy_row(const std::string& name, const std::string& table, int64_t index) override {
+        device_.select();
+        const size_t bytes = body_.inputs.at(name).bytes();
+        device_.copy(addresses_.at(name), static_cast<char*>(addresses_.at(table)) + index * bytes, bytes);
     }
 
-    Tensors run(Stage stage, const Tensors& inputs) override {
-        begin();
-        if (stage == step) {  // through its graph, so that the probes check what sampling runs
-            Step& started = start_step(inputs, {});
-            evaluate(started);
-            return download(started.call.outputs);
-        }
-        if (auto outputs = library_->run_itself(stage, inputs)) return *outputs;
-        const Call call = library_->prepare(stage, inputs);
-        place(call, inputs, {});
-        call.enqueue(addresses_);
-        return download(call.outputs);
-    }
-
-    Tensor sample(Tensors inputs, const Schedule& schedule) override {
-        begin();
-        const Tensors tables{{"time", schedule.timeline}, {"coefficients", schedule.coefficients}};
-        for (const auto& [input, table] : tables) inputs[input] = table[0];
-        Step& started = start_step(inputs, tables);
-        for (int64_t index = 0; index < schedule.evaluations() + ahead; ++index) {
-            if (index < schedule.evaluations()) {
-                for (const auto& [input, table] : tables) {
-                    const size_t row = inputs[input].bytes();
-                    copy(addresses_.at(input), static_cast<char*>(addresses_.at("all " + input)) + index * row, row);
-                }
-                evaluate(started);
-                if (schedule.after) check(cudaEventRecord(mark(index), stream_.get()));
+    // Where recording fails, the body is enqueued each time, which gives the same picture more slowly.
+    Work record(const Work& enqueue) override {
+        if (!body_.tried) {
+            for (const std::string& stage : stages_) run(stage);  // a library compiles and allocates on a first run
+            device_.wait();
+            if (std::ranges::all_of(body_.launches, [](const auto& entry) { return entry.second.capturable(); })) {
+                const std::lock_guard lock(whole_gpu);
+                body_.graph = device_.capture(enqueue);
             }
-            if (schedule.after && index >= ahead) {
-                check(cudaEventSynchronize(mark(index - ahead)));
-                schedule.after(index - ahead);
-                check(cudaSetDevice(index_));  // the callback may have used another GPU
-            }
+            body_.tried = true;
         }
-        return download({{"state", inputs["state"]}}).at("state");
+        return [this, enqueue] {
+            device_.select();
+            body_.graph ? device_.launch(body_.graph) : enqueue();
+        };
+    }
+
+    Watched watch(const std::string& name) override {
+        return name.empty() ? device_.watch(nullptr, {}) : device_.watch(addresses_.at(name), body_.inputs.at(name));
+    }
+
+    Tensor read(const std::string& name) override {
+        device_.select();
+        return device_.download(addresses_.at(name), body_.inputs.at(name));
     }
 
 private:
-    struct Step {
-        Tensors inputs;  // with no data
-        Call call;
-        Owned<cudaGraphExec_t, &cudaGraphExecDestroy> graph = nullptr;
-        bool tried = false;
-    };
+    Device& device_;
+    const Names& stages_;
+    Body& body_;
+    const Addresses addresses_;
+};
 
-    cudaEvent_t mark(int64_t index) const { return marks_[index % marks_.size()].get(); }
-    void wait() { check(cudaStreamSynchronize(stream_.get())); }
-
-    // A cancelled call leaves work queued, which may use what this one is about to free.
-    void begin() {
-        check(cudaSetDevice(index_));
-        wait();
+class Gpu final : public Backend {
+public:
+    Gpu(Bundle& bundle, const Target& target, const std::string& library, const Card& card)
+        : Backend(bundle, target, library, card.name) {
+        const std::lock_guard lock(whole_gpu);
+        device_.emplace(card.index);
     }
 
-    void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind = cudaMemcpyDeviceToDevice) {
-        check(cudaMemcpyAsync(to, from, bytes, kind, stream_.get()));
-    }
-
-    Tensors download(Tensors forms) {
-        for (auto& [output, tensor] : forms) {
-            const std::shared_ptr<void> data(operator new(tensor.bytes()), [](void* bytes) { operator delete(bytes); });
-            copy(data.get(), addresses_.at(output), tensor.bytes(), cudaMemcpyDeviceToHost);
-            tensor.data = data;
+    // Not in the constructor, so that a failure frees what was loaded under the destructor's lock.
+    void start(const StartLibrary& start_library) {
+        {
+            const std::lock_guard lock(whole_gpu);
+            library_ = start_library(device_->stream());
         }
-        wait();
-        return forms;
+        load_needed_stages(1);
+    }
+
+    ~Gpu() override {
+        const std::lock_guard lock(whole_gpu);
+        device_->settle();
+        bodies_.clear();
+        library_.reset();
+        device_.reset();
+    }
+
+    bool batches() const override { return true; }
+
+    std::unique_ptr<Workspace> workspace(const Tensors& tensors) override {
+        device_->select();
+        const Loop& loop = contract.loop;
+        Tensors inputs, tables;
+        std::set<std::string> made;
+        for (const std::string& stage : loop.body) {
+            for (const auto& [name, port] : contract.stages.at(stage).inputs) {
+                if (!made.contains(name) && tensors.contains(name)) inputs[name] = tensors.at(name);
+            }
+            for (const auto& [name, port] : contract.stages.at(stage).outputs) made.insert(name);
+        }
+        for (const auto& [name, table] : loop.scanned) tables[table] = tensors.at(table);
+        Body& body = cached_body(inputs);
+        if (!loop.progress.empty()) {
+            const std::lock_guard lock(whole_gpu);
+            device_->reserve_watches(inputs.at(loop.progress).bytes());
+        }
+        return std::make_unique<OnGpu>(*device_, loop.body, body, place(body.launches, inputs, tables));
+    }
+
+private:
+    void load(const Stage& stage) override {
+        const std::lock_guard lock(whole_gpu);
+        device_->select();
+        library_->load(stage);
+    }
+
+    Tensors execute(const Stage& stage, const Tensors& inputs) override {
+        device_->select();
+        if (auto outputs = library_->run_itself(stage, inputs)) return *outputs;
+        const Launches launches{{stage.name, library_->prepare(stage, inputs)}};
+        const Addresses addresses = place(launches, inputs, {});
+        const Launch& launch = launches.at(stage.name);
+        launch.enqueue(addresses);
+        Tensors outputs;
+        for (const auto& [name, form] : launch.outputs) outputs[name] = device_->download(addresses.at(name), form);
+        return outputs;
+    }
+
+    Body& cached_body(Tensors inputs) {
+        for (auto& [name, tensor] : inputs) tensor.data = nullptr;
+        const auto same = [](const auto& a, const auto& b) {
+            return a.first == b.first && same_form(a.second, b.second);
+        };
+        const auto found = std::ranges::find_if(
+            bodies_, [&](const Body& body) { return std::ranges::equal(body.inputs, inputs, same); });
+        if (found != bodies_.end()) {
+            bodies_.splice(bodies_.begin(), bodies_, found);
+            return bodies_.front();
+        }
+        const std::lock_guard lock(whole_gpu);
+        if (bodies_.size() == cached_shapes) bodies_.pop_back();
+        return bodies_.emplace_front(prepare_body(inputs));
+    }
+
+    Body prepare_body(const Tensors& inputs) {
+        Body body{inputs, {}};
+        Tensors known = inputs;
+        for (const std::string& name : contract.loop.body) {
+            const Stage& stage = contract.stages.at(name);
+            const Tensors given = stage.inputs_from(known);
+            body.launches[name] = library_->prepare(stage, given);
+            update(known, stage.outputs_from(body.launches[name].outputs, given));
+        }
+        for (const auto& [input, output] : contract.loop.carried) {
+            if (!same_form(inputs.at(input), known.at(output))) {
+                fail_bundle("the bundle is damaged: the loop's ", output, " doesn't fit its ", input);
+            }
+        }
+        return body;
     }
 
     // Uploads the inputs. The tables come last, so that their length moves nothing that a graph points to.
-    void place(const Call& call, const Tensors& inputs, const Tensors& tables) {
+    Addresses place(const Launches& launches, const Tensors& inputs, const Tensors& tables) {
         std::map<std::string, size_t> offsets;
-        size_t end = 0;
-        const auto reserve = [&](const std::string& part, size_t bytes) {
-            if (!offsets.emplace(part, end).second)
-                fail_bundle("the bundle is damaged: a stage has two tensors named ", part);
+        size_t end = 0, scratch = 0;
+        const auto reserve = [&](const std::string& name, size_t bytes) {
+            if (!offsets.emplace(name, end).second) {
+                fail(TSUBU_ERROR_BACKEND, "the bundle has two tensors named ", name,
+                     ", which a GPU can't keep apart; use a CPU back end");
+            }
             end += (bytes + alignment - 1) / alignment * alignment;
         };
-        for (const auto& [input, tensor] : inputs) reserve(input, tensor.bytes());
-        for (const auto& [output, tensor] : call.outputs) reserve(output, tensor.bytes());
-        reserve("scratch", call.scratch);
-        for (const auto& [input, table] : tables) reserve("all " + input, table.bytes());
-        if (end > block_size_) grow(end);
+        for (const auto& [name, tensor] : inputs) reserve(name, tensor.bytes());
+        for (const auto& [stage, launch] : launches) {
+            for (const auto& [name, form] : launch.outputs) reserve(name, form.bytes());
+            scratch = std::max(scratch, launch.scratch);
+        }
+        reserve("scratch", scratch);
+        for (const auto& [name, table] : tables) {
+            if (!inputs.contains(name)) reserve(name, table.bytes());
+        }
+        device_->wait();  // a call that failed may have left work queued
+        if (end > device_->block_size()) grow(end);
 
-        addresses_.clear();
-        for (const auto& [part, offset] : offsets) addresses_[part] = static_cast<char*>(block_.get()) + offset;
-        // CUDA stages pageable memory before it returns, so a tensor need not outlive the call.
-        const auto upload = [&](const std::string& part, const Tensor& tensor) {
-            copy(addresses_.at(part), tensor.data.get(), tensor.bytes(), cudaMemcpyHostToDevice);
-        };
-        for (const auto& [input, tensor] : inputs) upload(input, tensor);
-        for (const auto& [input, table] : tables) upload("all " + input, table);
+        Addresses addresses;
+        for (const auto& [name, offset] : offsets) addresses[name] = device_->block() + offset;
+        for (const auto& [name, tensor] : inputs) device_->upload(addresses.at(name), tensor);
+        for (const auto& [name, table] : tables) device_->upload(addresses.at(name), table);
+        return addresses;
     }
 
     void grow(size_t size) {
         const std::lock_guard lock(whole_gpu);
-        for (Step& cached : steps_) {
-            cached.graph.reset();
-            cached.tried = false;
+        for (Body& body : bodies_) {
+            body.graph.reset();
+            body.tried = false;
         }
-        block_.reset();
-        block_size_ = 0;
-        void* block;
-        check(cudaMalloc(&block, size));
-        block_.reset(block);
-        block_size_ = size;
+        device_->resize_block(size);
     }
 
-    Step& cached_step(Tensors inputs) {
-        for (auto& [input, tensor] : inputs) tensor.data = nullptr;
-        const auto found = std::ranges::find_if(
-            steps_, [&](const Step& cached) { return std::ranges::equal(cached.inputs, inputs, same_form); });
-        if (found != steps_.end()) {
-            steps_.splice(steps_.begin(), steps_, found);
-            return steps_.front();
-        }
-        const std::lock_guard lock(whole_gpu);
-        if (steps_.size() == cached_shapes) steps_.pop_back();
-        Call call = library_->prepare(step, inputs);
-        for (const auto& [input, output] : feedback) {
-            if (!inputs.contains(input) || !call.outputs.contains(output) ||
-                inputs[input].bytes() != call.outputs[output].bytes()) {
-                fail_bundle("the bundle is damaged: its step's ", output, " doesn't fit its ", input);
-            }
-        }
-        return steps_.emplace_front(Step{std::move(inputs), std::move(call)});
-    }
-
-    Step& start_step(const Tensors& inputs, const Tensors& tables) {
-        Step& started = cached_step(inputs);
-        place(started.call, inputs, tables);
-        if (!started.tried) {
-            started.call.enqueue(addresses_);  // a library compiles and allocates on its first run of a shape
-            wait();
-            if (started.call.capturable()) record(started);
-            started.tried = true;
-        }
-        return started;
-    }
-
-    // Where recording fails, the step is enqueued each time, which gives the same picture more slowly.
-    void record(Step& started) {
-        const std::lock_guard lock(whole_gpu);
-        // In the stricter modes, an allocation by the library or by another thread would spoil the recording.
-        check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed));
-        bool whole = true;
-        try {
-            evaluate(started);
-        } catch (const std::exception&) {
-            whole = false;
-        }
-        cudaGraph_t recorded = nullptr;
-        cudaGraphExec_t graph = nullptr;
-        if (cudaStreamEndCapture(stream_.get(), &recorded) == cudaSuccess) {
-            if (whole && replayable(recorded) && cudaGraphInstantiateWithFlags(&graph, recorded, 0) == cudaSuccess)
-                started.graph.reset(graph);
-            cudaGraphDestroy(recorded);
-        }
-        cudaGetLastError();
-    }
-
-    void evaluate(Step& started) {
-        if (started.graph) return check(cudaGraphLaunch(started.graph.get(), stream_.get()));
-        started.call.enqueue(addresses_);
-        for (const auto& [input, output] : feedback) {
-            copy(addresses_.at(input), addresses_.at(output), started.inputs[input].bytes());
-        }
-    }
-
-    int index_;
-    Owned<cudaStream_t, &cudaStreamDestroy> stream_;
-    std::array<Owned<cudaEvent_t, &cudaEventDestroy>, ahead + 1> marks_;
-    Owned<void*, &cudaFree> block_;
-    size_t block_size_ = 0;
-    Addresses addresses_;  // of the call in progress
+    std::optional<Device> device_;
     std::unique_ptr<Library> library_;
-    std::list<Step> steps_;  // the latest first
+    std::list<Body> bodies_;  // the latest first
 };
 
 }  // namespace
 
-Card find_card(int index) {
-    static std::atomic<pid_t> started_in = 0;
-    if (started_in && started_in != getpid()) {
-        fail(TSUBU_ERROR_BACKEND, "CUDA was started before this process forked, and can't run in it", after_fork);
-    }
-    int count = 0;
-    check(cudaGetDeviceCount(&count));
-    started_in = getpid();
-    if (index >= count) fail(TSUBU_ERROR_BACKEND, "there is no GPU ", index, "; choose one below ", count);
-    cudaDeviceProp properties;
-    check(cudaGetDeviceProperties(&properties, index));
-    return {index, properties.name, 10 * properties.major + properties.minor};
-}
-
-std::unique_ptr<Backend> open_gpu(const Card& card, const std::string& library, const std::string& precision,
-                                  const std::function<std::unique_ptr<Library>(cudaStream_t)>& load) {
-    auto backend = std::make_unique<Gpu>(card.index, load);
-    backend->library = library;
-    backend->precision = precision;
-    backend->device = card.name;
+std::unique_ptr<Backend> open_gpu(Bundle& bundle, const Target& target, const std::string& library, const Card& card,
+                                  const StartLibrary& start) {
+    auto backend = std::make_unique<Gpu>(bundle, target, library, card);
+    backend->start(start);
     return backend;
 }
 

@@ -1,4 +1,4 @@
-#include "session.hpp"
+#include "backends/session.hpp"
 
 #include <dlfcn.h>
 #include <malloc.h>
@@ -44,14 +44,11 @@ Runtime& runtime() {
 }
 
 // Left to itself ONNX Runtime maps the weights, and the process dies when someone overwrites a mapped file.
-Ort::Session load_copies(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions& options) {
-    std::vector<std::string> contents;
-    for (const std::string& name : files) contents.push_back(bundle.file(name)->read());
-    for (size_t at = 1; at < files.size(); ++at) {
-        options.AddExternalInitializersFromFilesInMemory({std::filesystem::path(files[at]).filename().string()},
-                                                         {contents[at].data()}, {contents[at].size()});
+Ort::Session load_copies(const StageContents& contents, Ort::SessionOptions& options) {
+    for (const auto& [name, weights] : contents.others) {
+        options.AddExternalInitializersFromFilesInMemory({name}, {weights.data.get()}, {weights.size});
     }
-    return Ort::Session(runtime().environment, contents[0].data(), contents[0].size(), options);
+    return Ort::Session(runtime().environment, contents.main.data.get(), contents.main.size, options);
 }
 
 }  // namespace
@@ -85,9 +82,9 @@ void fail_onnxruntime(std::string_view doing, std::string_view said) {
          ". Check the bundle with `tsubu-export verify`");
 }
 
-Session open_session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options) {
+Session open_session(const Bundle& bundle, const Names& files, Ort::SessionOptions options) {
     const std::string name = (bundle.folder / files.front()).string();
-    Session opened{name, attempt("load " + name, [&] { return load_copies(bundle, files, options); })};
+    Session opened{name, attempt("load " + name, [&] { return load_copies(bundle.read_stage(files), options); })};
 #ifdef __GLIBC__
     malloc_trim(0);  // or the heap would keep what the copies took: 0.3 GiB for Small
 #endif

@@ -4,7 +4,7 @@
 #define ORT_API_MANUAL_INIT
 #include <onnxruntime_cxx_api.h>
 
-#include "backend.hpp"
+#include "backends/backend.hpp"
 #include "error.hpp"
 
 namespace tsubu::core {
@@ -38,6 +38,6 @@ struct Session {
 };
 
 // `files` are a graph and its weights.
-Session open_session(Bundle& bundle, const std::vector<std::string>& files, Ort::SessionOptions options);
+Session open_session(const Bundle& bundle, const Names& files, Ort::SessionOptions options);
 
 }  // namespace tsubu::core

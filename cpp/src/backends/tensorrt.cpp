@@ -5,8 +5,8 @@
 #include <mutex>
 #include <utility>
 
+#include "backends/gpu.hpp"
 #include "error.hpp"
-#include "gpu.hpp"
 
 namespace tsubu::core {
 namespace {
@@ -46,26 +46,28 @@ private:
 
 class Plan {
 public:
-    Plan(trt::IRuntime& runtime, const std::string& plan, Stage stage, std::string remedy)
-        : stage_(stage), remedy_(std::move(remedy)) {
-        engine_.reset(runtime.deserializeCudaEngine(plan.data(), plan.size()));
+    // `recorded` is whether its runs go into CUDA graphs.
+    Plan(trt::IRuntime& runtime, const Contents& plan, std::string stage, bool recorded, std::string remedy)
+        : stage_(std::move(stage)), remedy_(std::move(remedy)), recorded_(recorded) {
+        engine_.reset(runtime.deserializeCudaEngine(plan.data.get(), plan.size));
         require(engine_ != nullptr, "load");
 #ifdef TRT_MAJOR_RTX
         settings_.reset(engine_->createRuntimeConfig());
         require(settings_ != nullptr, "configure");
-        kernels_.reset(settings_->createRuntimeCache());  // so that the step's contexts share what is compiled
+        kernels_.reset(settings_->createRuntimeCache());  // so that its contexts share what is compiled
         require(kernels_ && settings_->setRuntimeCache(*kernels_), "configure");
         settings_->setExecutionContextAllocationStrategy(our_memory);
         // The default swaps in tuned kernels when they are ready, so a seed would not give the same bits twice
         // and a graph would keep the slow ones. The text stages meet too many shapes to compile for each.
         using Tuning = trt::DynamicShapesKernelSpecializationStrategy;
-        settings_->setDynamicShapesKernelSpecializationStrategy(stage >= step ? Tuning::kEAGER : Tuning::kNONE);
+        const bool tuned = stage_ == "step" || stage_ == "decoder";
+        settings_->setDynamicShapesKernelSpecializationStrategy(tuned ? Tuning::kEAGER : Tuning::kNONE);
 #endif
     }
 
-    Call prepare(const Tensors& inputs, cudaStream_t stream) {
+    Launch prepare(const Tensors& inputs, cudaStream_t stream) {
         const Context context = context_ ? context_ : make_context();
-        if (stage_ != step) context_ = context;  // a graph is valid only while its context keeps its shape
+        if (!recorded_) context_ = context;  // a graph is valid only while its context keeps its shape
 
         std::vector<std::string> names;
         for (int32_t index = 0; index < engine_->getNbIOTensors(); ++index)
@@ -73,17 +75,17 @@ public:
         for (const std::string& name : names) {
             if (engine_->getTensorIOMode(name.c_str()) == trt::TensorIOMode::kINPUT) set_shape(*context, name, inputs);
         }
-        Call call{{}, context->updateDeviceMemorySizeForShapes(), nullptr};
+        Launch launch{{}, context->updateDeviceMemorySizeForShapes(), nullptr};
         for (const std::string& name : names) {
             if (engine_->getTensorIOMode(name.c_str()) == trt::TensorIOMode::kINPUT) continue;
             const trt::Dims dims = context->getTensorShape(name.c_str());
             const Shape shape(dims.d, dims.d + std::max(dims.nbDims, 0));
             require(!shape.empty() && std::ranges::min(shape) > 0, "find the output shapes of");
-            call.outputs[name] = {dtype(name), shape, nullptr};
+            launch.outputs[name] = {dtype(name), shape, nullptr};
         }
 
-        call.enqueue = [=, this, scratch = call.scratch,
-                        bound = std::vector<void*>()](const Addresses& addresses) mutable {
+        launch.enqueue = [=, this, scratch = launch.scratch,
+                          bound = std::vector<void*>()](const Addresses& addresses) mutable {
             std::vector<void*> wanted;
             for (const std::string& name : names) wanted.push_back(addresses.at(name));
             wanted.push_back(addresses.at("scratch"));
@@ -96,9 +98,9 @@ public:
             require(context->enqueueV3(stream), "run");
         };
 #ifdef TRT_MAJOR_RTX
-        call.capturable = [=] { return context->isStreamCapturable(stream); };
+        launch.capturable = [=] { return context->isStreamCapturable(stream); };
 #endif
-        return call;
+        return launch;
     }
 
 private:
@@ -107,8 +109,8 @@ private:
 
     void require(bool worked, const char* doing) const {
         if (worked) return;
-        fail(TSUBU_ERROR_BACKEND, product, " can't ", doing, " the ", stage_names[stage_],
-             " engine: ", Logger::instance().take(), ". ", remedy_);
+        fail(TSUBU_ERROR_BACKEND, product, " can't ", doing, " the ", stage_, " engine: ", Logger::instance().take(),
+             ". ", remedy_);
     }
 
     Context make_context() const {
@@ -124,7 +126,7 @@ private:
     Dtype dtype(const std::string& name) const {
         const trt::DataType type = engine_->getTensorDataType(name.c_str());
         if (type != trt::DataType::kFLOAT && type != trt::DataType::kINT32) {
-            fail_bundle("the ", stage_names[stage_], " engine is damaged: ", name, " is neither float32 nor int32");
+            fail_bundle("the ", stage_, " engine is damaged: ", name, " is neither float32 nor int32");
         }
         return type == trt::DataType::kFLOAT ? Dtype::float32 : Dtype::int32;
     }
@@ -133,7 +135,7 @@ private:
         const auto given = inputs.find(name);
         if (given == inputs.end() || given->second.dtype != dtype(name) ||
             given->second.shape.size() > trt::Dims::MAX_DIMS) {
-            fail_bundle("the bundle is damaged: it has no ", name, " that fits the ", stage_names[stage_], " engine");
+            fail_bundle("the bundle is damaged: it has no ", name, " that fits the ", stage_, " engine");
         }
         trt::Dims dims{};
         dims.nbDims = int32_t(given->second.shape.size());
@@ -141,8 +143,8 @@ private:
         require(context.setInputShape(name.c_str(), dims), "give this shape to");
     }
 
-    Stage stage_;
-    std::string remedy_;
+    const std::string stage_, remedy_;
+    const bool recorded_;
     // Each of these must outlive those below it.
     std::unique_ptr<trt::ICudaEngine> engine_;
 #ifdef TRT_MAJOR_RTX
@@ -154,42 +156,51 @@ private:
 
 class Plans final : public Library {
 public:
-    Plans(Bundle& bundle, const Target& target, cudaStream_t stream)
-        : runtime_(trt::createInferRuntime(Logger::instance())), stream_(stream) {
+    Plans(const Bundle& bundle, const Target& target, cudaStream_t stream)
+        : bundle_(bundle), target_(target), runtime_(trt::createInferRuntime(Logger::instance())), stream_(stream) {
         if (!runtime_)
             fail(TSUBU_ERROR_BACKEND, product, " can't start: ", Logger::instance().take(), ". Check its install");
-        for (const Stage stage : {encoder, conditioner, step, decoder}) {
-            const std::string plan = bundle.file(target.stages[stage].front())->read();
-            plans_.emplace_back(*runtime_, plan, stage, bundle.build_here("tensorrt"));
-        }
     }
 
-    Call prepare(Stage stage, const Tensors& inputs) override { return plans_[stage].prepare(inputs, stream_); }
+    void load(const Stage& stage) override {
+        const Contents plan = bundle_.read_stage(target_.stages.at(stage.name).files).main;
+        const bool recorded = bundle_.manifest.contract.in_body(stage.name);
+        plans_.try_emplace(stage.name, *runtime_, plan, stage.name, recorded, bundle_.build_here("tensorrt"));
+    }
+
+    Launch prepare(const Stage& stage, const Tensors& inputs) override {
+        return plans_.at(stage.name).prepare(inputs, stream_);
+    }
 
 private:
+    const Bundle& bundle_;
+    const Target& target_;
     std::unique_ptr<trt::IRuntime> runtime_;
     cudaStream_t stream_;
-    std::vector<Plan> plans_;
+    std::map<std::string, Plan> plans_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> open_tensorrt(Bundle& bundle, std::span<const Target> built, const tsubu_options& options) {
+std::unique_ptr<Backend> open_tensorrt(Bundle& bundle, const Targets& built, const tsubu_options& options) {
     const Card card = find_card(options.gpu);
     const std::string arch = concat("sm", card.capability);
     // Python spells the rest of the version in several ways. TensorRT itself refuses an engine of another build.
     const std::string release =
         concat(getInferLibMajorVersion(), '.', getInferLibMinorVersion(), '.', getInferLibPatchVersion(), '.');
     const std::string library = concat(product, ' ', release, getInferLibBuildVersion());
-    const Target& target = built.front();
-    const Engine& engine = target.engine;
-    if (engine.library != product || !(engine.version + '.').starts_with(release) || engine.gpu_arch != arch) {
-        fail(TSUBU_ERROR_BACKEND, "the engines are for ", engine.library, ' ', engine.version, " on ", engine.gpu_arch,
-             ", and this program has ", library, " on ", arch, " (", card.name, "). ", bundle.build_here("tensorrt"),
-             ", with the same library in Python");
+    std::string others;
+    for (const Target* target : built) {
+        const Toolchain& engine = target->engine;
+        if (engine.library == product && (engine.version + '.').starts_with(release) && engine.gpu_arch == arch) {
+            return open_gpu(bundle, *target, library, card,
+                            [&](cudaStream_t stream) { return std::make_unique<Plans>(bundle, *target, stream); });
+        }
+        const std::string other = concat(engine.library, ' ', engine.version, " on ", engine.gpu_arch);
+        if (!others.ends_with(other)) append(others, other);
     }
-    return open_gpu(card, library, target.precision,
-                    [&](cudaStream_t stream) { return std::make_unique<Plans>(bundle, target, stream); });
+    fail(TSUBU_ERROR_BACKEND, "the engines are for ", others, ", and this program has ", library, " on ", arch, " (",
+         card.name, "). ", bundle.build_here("tensorrt"), ", with the same library in Python");
 }
 
 }  // namespace tsubu::core

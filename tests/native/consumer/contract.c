@@ -37,7 +37,9 @@ int main(int argc, char** argv) {
     REFUSED(tsubu_open(argv[1], NULL, NULL), "pipeline must not be NULL");
     options.struct_size = 0;
     REFUSED(tsubu_open(argv[1], &options, &pipeline), "struct_size");
-    EXPECT(tsubu_open(argv[1], NULL, &pipeline) == TSUBU_OK);
+    options = tsubu_default_options();
+    options.backend = "cpu";
+    EXPECT(tsubu_open(argv[1], &options, &pipeline) == TSUBU_OK);
 
     REFUSED(tsubu_generate(NULL, &request, &result), "pipeline must not be NULL");
     EXPECT(result == NULL);
@@ -45,9 +47,11 @@ int main(int argc, char** argv) {
     REFUSED(tsubu_generate(pipeline, &request, NULL), "result must not be NULL");
     REFUSED(tsubu_generate(pipeline, &request, &result), "no prompt");
     request.prompt = "a red fox";
-    request.struct_size += 8;
+    request.struct_size += 1024;
     REFUSED(tsubu_generate(pipeline, &request, &result), "struct_size");
-    request.struct_size -= 8;
+    request.struct_size = sizeof request - 1;
+    REFUSED(tsubu_generate(pipeline, &request, &result), "struct_size");
+    request.struct_size = sizeof request;
     request.latents_length = 4;
     REFUSED(tsubu_generate(pipeline, &request, &result), "latents");
     request.latents_length = 0;
@@ -66,6 +70,7 @@ int main(int argc, char** argv) {
 
     EXPECT(tsubu_result_count(result) == 1 && !tsubu_result_image(result, 1));
     EXPECT(strstr(tsubu_result_image(result, 0)->parameters, "a red fox\nNegative prompt: \nSteps: 2, Sampler: Heun"));
+    puts(tsubu_result_image(result, 0)->parameters);
     REFUSED(tsubu_result_png(result, 1, &png, &length), "no image 1");
     EXPECT(tsubu_result_png(result, 0, &png, &length) == TSUBU_OK && !memcmp(png, "\x89PNG", 4));
     tsubu_result_free(result);

@@ -57,6 +57,7 @@ void open(Fields& in, Reply& out) {
     const tsubu_info& info = pipeline->info();
     out.text("backend", info.backend);
     out.text("fingerprint", info.fingerprint);
+    out.bytes("tolerance", &info.tolerance, sizeof info.tolerance);
     out.text("skipped", info.skipped);
     out.bytes("sizes", info.sizes, info.size_count * sizeof *info.sizes);
     for (size_t index = 0; index < info.sampler_count; ++index) out.text("samplers", info.samplers[index]);
@@ -76,6 +77,7 @@ void generate(Fields& in, Reply& out) {
     in.read("left", request.crop_left);
     in.read("top", request.crop_top);
     if (in.count("guidance_scale")) request.guidance = std::stod(in["guidance_scale"]);
+    if (in.count("tolerance")) request.tolerance = std::stod(in["tolerance"]);
     if (in.count("seed")) request.seed = std::stoull(in["seed"]);
     request.latents.resize(in["latents"].size() / sizeof(float));
     if (!request.latents.empty()) std::memcpy(request.latents.data(), in["latents"].data(), in["latents"].size());
@@ -94,6 +96,7 @@ void generate(Fields& in, Reply& out) {
         out.bytes("pixels", image.pixels, size_t(image.size.width * image.size.height * 3));
         out.number("seed", image.seed);
         out.number("dropped", image.dropped_tokens);
+        out.number("evaluations", image.evaluations);
         out.text("parameters", image.parameters);
         if (in.count("png")) out.text("png", result.png(index));
     }

@@ -7,11 +7,12 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <string>
 
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorStreamCaptureInvalidated };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
-enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaStreamCaptureModeRelaxed };
+enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaStreamCaptureModeRelaxed, cudaHostAllocDefault };
 
 enum cudaGraphNodeType { cudaGraphNodeTypeKernel, cudaGraphNodeTypeHost };
 
@@ -42,6 +43,15 @@ struct Stream {
         for (; done < position; ++done, queued.pop_front()) queued.front()();
     }
 };
+
+inline std::map<const char*, size_t> page_locked;
+
+inline bool is_page_locked(const void* address) {
+    for (const auto& [start, size] : page_locked) {
+        if (address >= start && address < start + size) return true;
+    }
+    return false;
+}
 
 struct Event {
     Stream* stream;
@@ -79,9 +89,22 @@ inline cudaError_t cudaMalloc(void** block, size_t size) {
     return cudaSuccess;
 }
 
+inline cudaError_t cudaHostAlloc(void** memory, size_t size, int) {
+    fake::note("allocate");
+    *memory = std::memset(std::malloc(size), 0xFF, size);
+    return fake::page_locked[static_cast<char*>(*memory)] = size, cudaSuccess;
+}
+
+inline cudaError_t cudaFreeHost(void* memory) {
+    fake::page_locked.erase(static_cast<char*>(memory));
+    return std::free(memory), cudaSuccess;
+}
+
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
-    if (kind != cudaMemcpyDeviceToDevice) fake::note(kind == cudaMemcpyHostToDevice ? "upload" : "download");
+    // As in CUDA, a copy into pageable memory holds up the host.
+    if (kind == cudaMemcpyDeviceToHost) fake::note(fake::is_page_locked(to) ? "watch" : "download");
     if (kind == cudaMemcpyHostToDevice) {
+        fake::note("upload");
         stream->add([to, staged = std::string(static_cast<const char*>(from), size)] {
             std::memcpy(to, staged.data(), staged.size());
         });
@@ -96,6 +119,7 @@ inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 inline cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    fake::note("wait");
     return event->stream->run_until(event->position), cudaSuccess;
 }
 

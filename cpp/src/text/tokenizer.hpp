@@ -1,9 +1,9 @@
 // From a prompt to token ids, by the bundle's tokenizer.json.
 #pragma once
 
-#include "bpe.hpp"
-#include "bundle.hpp"
-#include "unicode.hpp"
+#include "bundle/bundle.hpp"
+#include "text/bpe.hpp"
+#include "text/unicode.hpp"
 
 namespace tsubu::core {
 

@@ -6,15 +6,15 @@
 #include <array>
 #include <filesystem>
 
-#include "framing.hpp"
-#include "tensor.hpp"
+#include "bundle/contract.hpp"
+#include "request/framing.hpp"
 
 namespace tsubu::core {
 
 inline constexpr int patch = 32;  // pixels on each side of one DiT token
 
-enum Stage { encoder, conditioner, step, decoder };
-inline constexpr std::array stage_names{"encoder", "conditioner", "step", "decoder"};
+inline constexpr std::array backend_names{"tensorrt", "cuda", "openvino", "cpu"};
+inline constexpr std::array precision_names{"fp32", "fp16", "bf16"};
 
 struct File {
     uint64_t size;
@@ -44,20 +44,25 @@ struct Limits {
     double max_guidance;
 };
 
-struct Engine {
+// What a TensorRT engine was built with, and for.
+struct Toolchain {
     std::string library, version, gpu_arch;
+};
+
+struct StageFiles {
+    Names files;  // the one to load, then those that it refers to
+    std::string precision;
 };
 
 struct Target {
     std::string backend, precision;
-    std::array<std::vector<std::string>, stage_names.size()> stages;  // the file to load, then those it refers to
-    Engine engine;
-    std::vector<std::string> verified_on;
+    std::map<std::string, StageFiles> stages;  // every needed one, and any of the others
+    Toolchain engine;
+    Names verified_on;
 };
 
 struct Probe {
-    Stage stage;
-    std::string label;
+    std::string stage, label;
     std::map<std::string, Table> inputs, outputs;
     std::map<std::string, std::map<std::string, double>> limits;  // by precision, then by output
 };
@@ -67,7 +72,7 @@ struct StoredCall {
     std::string prompt, negative_prompt, sampler;
     tsubu_size size, original_size;
     int32_t crop_left, steps;
-    double guidance;
+    double guidance, tolerance;
     uint64_t seed;
     Table patches;
     std::map<std::string, double> limits;  // by precision
@@ -76,14 +81,17 @@ struct StoredCall {
 struct Manifest {
     std::string model_name, model_hash, tokenizer;
     std::string checksum;  // of its file
+    int64_t snapshot;
     Limits limits;
+    double tolerance = 0;  // the default of a call
     int32_t eos_id;
     Table embeddings, empty_hidden, boundary_mean;
     std::vector<Bucket> buckets;
     std::vector<Sampler> samplers;
-    std::vector<Target> targets;
+    Contract contract;
+    std::vector<Target> targets;  // those that this tsubu knows
     SizeRounding size_rounding = SizeRounding::float64;
-    std::vector<Probe> probes;
+    std::vector<Probe> probes;  // of the needed stages
     std::vector<StoredCall> calls;
     std::map<std::string, File> files;
 };

@@ -1,26 +1,22 @@
+#include "sampling/probes.hpp"
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
 
-#include "backend.hpp"
 #include "error.hpp"
-#include "stages.hpp"
+#include "sampling/stages.hpp"
 
 namespace tsubu::core {
 namespace {
-
-std::vector<double> numbers(const Tensor& tensor) {
-    if (tensor.dtype == Dtype::int32) return {tensor.values<int32_t>().begin(), tensor.values<int32_t>().end()};
-    return {tensor.values().begin(), tensor.values().end()};
-}
 
 // Relative L2 distance of the worst item on the first axis, so that a batch can't hide one wrong item.
 double distance(const Tensor& result, const Tensor& reference) {
     if (result.shape != reference.shape || result.dtype != reference.dtype) return INFINITY;
     double worst = 0;
     for (int64_t item = 0; item < reference.shape[0]; ++item) {
-        const auto found = numbers(result[item]), wanted = numbers(reference[item]);
+        const auto found = result[item].numbers(), wanted = reference[item].numbers();
         double error = 0, norm = 0;
         for (size_t at = 0; at < wanted.size(); ++at) {
             error += std::pow(found[at] - wanted[at], 2);
@@ -44,11 +40,13 @@ double run_call(Bundle& bundle, const Tokenizer& tokenizer, Stages& stages, cons
     request.steps = call.steps;
     request.guidance = call.guidance;
     request.seed = &call.seed;
+    request.tolerance = &call.tolerance;
     try {
         const Job job = plan(request, bundle.manifest, tokenizer);
+        Tensor found = stages.sample(job, stages.encode(job), 0, 1, nullptr).front().patches;
         Tensor wanted = bundle.table(call.patches);
-        wanted.shape.insert(wanted.shape.begin(), 1);
-        return distance(stages.sample(job, stages.encode(job), 0, 1, nullptr), wanted);
+        for (Tensor* state : {&found, &wanted}) state->shape.insert(state->shape.begin(), 1);
+        return distance(found, wanted);
     } catch (const Failure& failure) {
         if (failure.status == TSUBU_ERROR_NUMERICAL) return INFINITY;
         if (failure.status != TSUBU_ERROR_REQUEST) throw;
@@ -57,41 +55,43 @@ double run_call(Bundle& bundle, const Tokenizer& tokenizer, Stages& stages, cons
 }
 
 // Empty if the user has no cache folder.
-std::filesystem::path receipt_path(const Bundle& bundle, const Backend& backend) {
+std::filesystem::path receipt_path(const Backend& backend) {
     const char *cache = std::getenv("XDG_CACHE_HOME"), *home = std::getenv("HOME");
     const std::filesystem::path root = cache && *cache ? cache : home ? concat(home, "/.cache") : "";
     if (!root.is_absolute()) return {};
-    const std::string& manifest = bundle.manifest.checksum;
-    return root / "tsubu/verified" / checksum(concat(tsubu_version(), backend.name, backend.fingerprint(), manifest));
+    const std::string& manifest = backend.bundle.manifest.checksum;
+    return root / "tsubu/verified" /
+           checksum(concat(tsubu_version(), backend.target.backend, backend.fingerprint(), manifest));
 }
 
 }  // namespace
 
-void check_once(Bundle& bundle, const Tokenizer& tokenizer, const Target& target, Backend& backend) {
+void check_once(Backend& backend, const Tokenizer& tokenizer) {
+    Bundle& bundle = backend.bundle;
+    const Target& target = backend.target;
     if (std::ranges::count(target.verified_on, backend.fingerprint())) return;
-    const auto receipt = receipt_path(bundle, backend);
+    const auto receipt = receipt_path(backend);
     std::error_code ignored;  // with no writable cache, the next load checks again
     if (std::filesystem::exists(receipt, ignored)) return;
-    const auto require = [&](const char* stage, const std::string& output, const std::string& label, double found,
-                             double limit) {
+    const auto require = [&](const std::string& stage, const std::string& output, const std::string& label,
+                             double found, double limit) {
         if (found <= limit) return;
         fail(TSUBU_ERROR_BACKEND, "the ", stage, " stage is wrong on ", backend.fingerprint(), ": its ", output, " (",
-             label, ") is ", found, " from PyTorch's, past the limit of ", limit, ". ", bundle.build_here(backend.name),
-             ", or choose another back end");
+             label, ") is ", found, " from PyTorch's, past the limit of ", limit, ". ",
+             bundle.build_here(target.backend), ", or choose another back end");
     };
     for (Probe probe : bundle.manifest.probes) {
         Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));
-        for (const auto& [name, limit] : probe.limits[backend.precision]) {
+        for (const auto& [name, limit] : probe.limits[target.stages.at(probe.stage).precision]) {
             const double found = distance(results[name], bundle.table(probe.outputs[name]));
-            require(stage_names[probe.stage], name, probe.label, found, limit);
+            require(probe.stage, name, probe.label, found, limit);
         }
     }
-    Stages stages(bundle, backend);
-    for (const StoredCall& call : bundle.manifest.calls) {
+    Stages stages(backend);
+    for (StoredCall call : bundle.manifest.calls) {
         const auto label =
             concat(call.size.width, 'x', call.size.height, ", ", call.steps, ' ', call.sampler, " steps");
-        require("pipeline", "latent", label, run_call(bundle, tokenizer, stages, call),
-                call.limits.at(backend.precision));
+        require("pipeline", "latent", label, run_call(bundle, tokenizer, stages, call), call.limits[target.precision]);
     }
     std::filesystem::create_directories(receipt.parent_path(), ignored);
     std::ofstream{receipt};

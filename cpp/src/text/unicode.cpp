@@ -5,7 +5,7 @@
 //     16   classes such as \p{L} in the tokenizers library
 //
 // Unicode never changes how an assigned character normalises, so hiding later characters gives the older result.
-#include "unicode.hpp"
+#include "text/unicode.hpp"
 
 #include <unicode/normalizer2.h>
 #include <unicode/regex.h>

@@ -1,7 +1,7 @@
-#include "bundle.hpp"
+#include "bundle/bundle.hpp"
 
 #include "error.hpp"
-#include "unicode.hpp"
+#include "text/unicode.hpp"
 
 namespace tsubu::core {
 namespace {
@@ -9,6 +9,11 @@ namespace {
 Tensor read_tensor(const CheckedFile& file, uint64_t offset, Dtype dtype, const Shape& shape) {
     const auto bytes = std::make_shared<std::string>(file.read(offset, item_count(shape) * item_size(dtype)));
     return {dtype, shape, {bytes, bytes->data()}};
+}
+
+bool is_absent(const std::filesystem::path& path) {
+    std::error_code error;
+    return !std::filesystem::exists(path, error) && !error;
 }
 
 std::string shell_word(const std::string& text) {
@@ -31,7 +36,7 @@ Bundle::Bundle(const std::filesystem::path& path)
 
 std::shared_ptr<const CheckedFile> Bundle::file(const std::string& name) {
     auto& checked = checked_[name];
-    if (!checked) checked = std::make_shared<CheckedFile>(folder / name, manifest.files.at(name));
+    if (!checked) checked = std::make_shared<CheckedFile>(folder / name, listed(name));
     return checked;
 }
 
@@ -43,6 +48,36 @@ Tensors Bundle::tables(const std::map<std::string, Table>& tables) {
     Tensors found;
     for (const auto& [name, entry] : tables) found[name] = table(entry);
     return found;
+}
+
+const File& Bundle::listed(const std::string& name) const {
+    if (!manifest.files.contains(name)) fail_bundle(folder.string(), " is damaged: it has no checksum for ", name);
+    return manifest.files.at(name);
+}
+
+StageContents Bundle::read_stage(const Names& files) const {
+    const auto read = [&](const std::string& name) {
+        if (is_absent(folder / name)) {
+            throw AbsentFile(TSUBU_ERROR_BUNDLE,
+                             concat((folder / name).string(), " can't be read: it is missing. Copy the ",
+                                    "bundle again, or choose a back end that it was packed or downloaded for"));
+        }
+        return read_checked(folder / name, listed(name));
+    };
+    StageContents contents{read(files.front()), {}};
+    for (const std::string& name : std::span(files).subspan(1)) {
+        contents.others[(folder / name).lexically_relative((folder / files.front()).parent_path())] = read(name);
+    }
+    return contents;
+}
+
+bool Bundle::has_files(const Target& target) const {
+    for (const std::string& stage : manifest.contract.needed_stages) {
+        for (const std::string& name : target.stages.at(stage).files) {
+            if (is_absent(folder / name)) return false;
+        }
+    }
+    return true;
 }
 
 std::string Bundle::build_here(std::string_view backend) const {

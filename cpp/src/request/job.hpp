@@ -1,8 +1,8 @@
 // Turns a request into a checked job.
 #pragma once
 
-#include "framing.hpp"
-#include "tokenizer.hpp"
+#include "request/framing.hpp"
+#include "text/tokenizer.hpp"
 
 namespace tsubu::core {
 
@@ -11,7 +11,7 @@ struct Job {
     Framing framing;
     size_t bucket, sampler;  // indices into the manifest's lists
     int32_t steps, count;
-    double guidance;
+    double guidance, tolerance;
     uint64_t seed;                   // of the first image
     std::span<const float> latents;  // empty, or in place of the seeds' noise
 };
@@ -19,6 +19,6 @@ struct Job {
 Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer& tokenizer);
 
 // The text that an image's PNG carries, in the form that Stable Diffusion tools read.
-std::string parameters(const Job& job, int32_t image, const Manifest& manifest);
+std::string parameters(const Job& job, int32_t image, const Manifest& manifest, const Target& target);
 
 }  // namespace tsubu::core

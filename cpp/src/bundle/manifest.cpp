@@ -1,23 +1,20 @@
-#include "manifest.hpp"
+#include "bundle/manifest.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <fstream>
 
-#include "files.hpp"
-#include "json.hpp"
-#include "unicode.hpp"
+#include "bundle/files.hpp"
+#include "bundle/versions.hpp"
+#include "text/unicode.hpp"
 
 namespace tsubu::core {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "a bundle's tables are little-endian");
 
-constexpr int64_t known_format = 1;
 constexpr size_t max_bytes = 1 << 20;
 constexpr std::array dtype_names{"float32", "bfloat16", "int32"};
-constexpr std::array precision_names{"fp32", "fp16", "bf16"};
-constexpr std::array backend_names{"tensorrt", "cuda", "openvino", "cpu"};
 constexpr std::array rounding_names{"float64", "float32", "float16", "bfloat16"};
 
 size_t choice(const Json& json, std::span<const char* const> names) {
@@ -28,7 +25,8 @@ size_t choice(const Json& json, std::span<const char* const> names) {
 
 class Reader {
 public:
-    explicit Reader(const Json& root) {
+    Reader(const Json& root, int64_t format)
+        : format_(format), contract_(format == 1 ? format_1_contract() : read_contract(root)) {
         for (const auto& [name, file] : root["files"].members()) {
             require_inside(name, file);
             files_[name] = {uint64_t(file["size"].integer(0, INT64_MAX)), file["xxh3"].text()};
@@ -40,23 +38,27 @@ public:
         found.files = files_;
         found.model_name = root["model"]["name"].text();
         found.model_hash = root["model"]["hash"].text();
+        found.snapshot = root["model"]["snapshot"].integer(INT64_MIN, INT64_MAX);
+        found.contract = contract_;
         found.limits = limits(root["limits"]);
+        found.tolerance = tolerance(root);
         found.tokenizer = path(root["tokenizer"]);
         found.embeddings = table(root["embeddings"], Dtype::bfloat16, {-1, -1});
         found.eos_id = int32_t(root["eos_id"].integer(0, found.embeddings.shape[0] - 1));
         found.empty_hidden = table(root["empty_hidden"], Dtype::float32, {1, found.embeddings.shape[1]});
         found.boundary_mean = table(root["boundary_mean"], Dtype::float32, {-1});
         for (const Json& entry : root["buckets"].items()) found.buckets.push_back(bucket(entry));
-        for (const auto& [name, entry] : root["samplers"].members()) {
-            found.samplers.push_back({name, entry["label"].text(), table(entry["rows"], Dtype::float32, {-1, 7}),
-                                      table(entry["starts"], Dtype::int32, {-1})});
+        for (const auto& [name, entry] : root["samplers"].members()) found.samplers.push_back(sampler(name, entry));
+        for (const Json& entry : root["targets"].items()) {
+            if (!is_later_target(entry, contract_)) found.targets.push_back(target(entry));
         }
-        for (const Json& entry : root["targets"].items()) found.targets.push_back(target(entry));
-        for (const Json& entry : root["probes"].items()) found.probes.push_back(probe(entry));
-        if (root.spelling("calls") != "null") {
+        for (const Json& entry : root["probes"].items()) {
+            if (contract_.needs(entry["stage"].text())) found.probes.push_back(probe(entry));
+        }
+        if (root.has("calls")) {
             for (const Json& entry : root["calls"].items(true)) found.calls.push_back(call(entry));
         }
-        if (root.spelling("size_rounding") != "null") {
+        if (root.has("size_rounding")) {
             found.size_rounding = SizeRounding(choice(root["size_rounding"], rounding_names));
         }
         return found;
@@ -86,6 +88,12 @@ private:
                 .max_guidance = json["max_guidance"].number()};
     }
 
+    static double tolerance(const Json& json) {
+        const double value = json.has("tolerance") ? json["tolerance"].number() : 0;
+        if (value < 0 || value > 1) json["tolerance"].damaged("it must be from 0 to 1");
+        return value;
+    }
+
     Table table(const Json& json) const {
         Table found{path(json["file"]),
                     uint64_t(json["offset"].integer(0, INT64_MAX)),
@@ -112,24 +120,44 @@ private:
         return {{int32_t(width), int32_t(height)}, cos, table(json["sin"], Dtype::float32, cos.shape)};
     }
 
+    Sampler sampler(const std::string& name, const Json& json) const {
+        const Table rows = table(json["rows"], Dtype::float32, {-1, -1});
+        for (const auto& [tensor, columns] : contract_.loop.columns) {
+            if (columns.end > rows.shape[1]) json["rows"].damaged("a sampler lacks a column that the loop names");
+        }
+        return {name, json["label"].text(), rows, table(json["starts"], Dtype::int32, {-1})};
+    }
+
+    // Their checksums are looked up on use: a bundle may come without the files of some targets.
+    static Names stage_files(const Json& json) {
+        for (const Json& file : json.items()) require_inside(file.text(), file);
+        return json.texts();
+    }
+
     Target target(const Json& json) const {
         Target found;
-        found.backend = backend_names[choice(json["backend"], backend_names)];
-        found.precision = precision_names[choice(json["precision"], precision_names)];
-        for (size_t stage = 0; stage < stage_names.size(); ++stage) {
-            for (const Json& file : json["stages"][stage_names[stage]].items())
-                found.stages[stage].push_back(path(file));
+        found.backend = json["backend"].text();
+        found.precision = json["precision"].text();
+        for (const auto& [name, entry] : json["stages"].members()) {
+            if (!contract_.stages.contains(name) || is_later_stage(entry)) continue;
+            // Format 1 had one precision for a whole target.
+            found.stages[name] = format_ == 1 ? StageFiles{stage_files(entry), found.precision}
+                                              : StageFiles{stage_files(entry["files"]), entry["precision"].text()};
         }
-        if (json.spelling("engine") != "null") {
+        for (const std::string& name : contract_.needed_stages) {
+            if (!found.stages.contains(name))
+                json.damaged(concat("the ", found.backend, " target lacks a stage, the ", name));
+        }
+        if (json.has("engine")) {
             const Json engine = json["engine"];
             found.engine = {engine["library"].text(), engine["version"].text(), engine["gpu_arch"].text()};
         }
-        for (const Json& setting : json["verified_on"].items(true)) found.verified_on.push_back(setting.text());
+        if (json.has("verified_on")) found.verified_on = json["verified_on"].texts(true);
         return found;
     }
 
     Probe probe(const Json& json) const {
-        Probe found{Stage(choice(json["stage"], stage_names)), json["label"].text(), {}, {}, {}};
+        Probe found{json["stage"].text(), json["label"].text(), {}, {}, {}};
         for (const auto& [name, entry] : json["inputs"].members()) found.inputs[name] = table(entry);
         for (const char* precision : precision_names) {
             for (const auto& [name, limit] : json["limits"][precision].members()) {
@@ -155,13 +183,16 @@ private:
                          .crop_left = int32_t(json["crop_left"].integer(0)),
                          .steps = int32_t(json["steps"].integer(1)),
                          .guidance = json["guidance"].number(),
+                         .tolerance = tolerance(json),
                          .seed = uint64_t(json["seed"].integer(0, INT64_MAX)),
                          .patches = table(json["patches"], Dtype::float32, {-1, -1}),
                          .limits = {}};
-        for (const char* precision : precision_names) found.limits[precision] = json["limits"][precision].number();
+        for (const auto& [precision, limit] : json["limits"].members()) found.limits[precision] = limit.number();
         return found;
     }
 
+    const int64_t format_;
+    const Contract contract_;
     std::map<std::string, File> files_;
 };
 
@@ -176,7 +207,7 @@ std::string read_text(const std::filesystem::path& file) {
 
 // The seal is the checksum of the file with zeros in the seal's place.
 bool was_edited(std::string text, const Json& root) {
-    if (root.spelling("seal") == "null") return false;
+    if (!root.has("seal")) return false;
     const size_t at = text.find(root.spelling("seal"));
     if (at == text.npos) return true;
     text.replace(at + 1, 32, 32, '0');
@@ -200,11 +231,10 @@ Manifest read_manifest(const std::filesystem::path& folder) {
         fail(TSUBU_ERROR_BUNDLE, file.string(),
              " is not a tsubu manifest; name a folder that `tsubu-export build` wrote");
     }
-    if (const auto format = root["format"].integer(1, INT64_MAX); format > known_format) {
-        fail(TSUBU_ERROR_NEWER_FORMAT, folder.string(), " has bundle format ", format, ", newer than this tsubu's ",
-             known_format, "; upgrade tsubu");
+    Manifest manifest = Reader(root, known_format(root, folder)).manifest(root);
+    if (manifest.targets.empty()) {
+        fail(TSUBU_ERROR_NEWER_FORMAT, folder.string(), " has no target that this tsubu knows; upgrade tsubu");
     }
-    Manifest manifest = Reader(root).manifest(root);
     manifest.checksum = checksum(text);
     if (was_edited(text, root)) {  // what the build verified is not what is here now
         for (Target& target : manifest.targets) target.verified_on.clear();

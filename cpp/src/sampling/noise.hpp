@@ -21,7 +21,9 @@ inline void fill_noise(uint64_t seed, std::span<float> values) {
             c2 = uint32_t(first >> 32) ^ c3 ^ k1;
             c3 = uint32_t(first);
         }
-        values[index] = std::sqrt(-2 * std::log(float(c0) * unit + unit / 2)) * std::sin(float(c1) * turn + turn / 2);
+        // Through double precision, the logarithm and the sine are rounded rightly, whatever the C library.
+        const float radius = std::sqrt(-2 * float(std::log(double(float(c0) * unit + unit / 2))));
+        values[index] = radius * float(std::sin(double(float(c1) * turn + turn / 2)));
     }
 }
 

@@ -1,9 +1,11 @@
+#include "sampling/selection.hpp"
+
 #include <algorithm>
 #include <set>
 
-#include "backend.hpp"
 #include "error.hpp"
-#include "unicode.hpp"
+#include "sampling/probes.hpp"
+#include "text/unicode.hpp"
 
 namespace tsubu::core {
 namespace {
@@ -26,18 +28,26 @@ Opener* find_opener(const std::string& name) {
          "'; choose from auto, tensorrt, cuda, cpu");
 }
 
+// In the bundle's order, but those whose files are here come first.
+Targets targets_for(const Bundle& bundle, const std::string& name) {
+    Targets built;
+    for (const Target& target : bundle.manifest.targets) {
+        if (target.backend == name) built.push_back(&target);
+    }
+    std::ranges::stable_partition(built, [&](const Target* target) { return bundle.has_files(*target); });
+    return built;
+}
+
 std::unique_ptr<Backend> open_backend(Bundle& bundle, const Tokenizer& tokenizer, const std::string& name,
                                       const tsubu_options& options) {
     Opener* opener = find_opener(name);
-    std::vector<Target> built = bundle.manifest.targets;
-    std::erase_if(built, [&](const Target& target) { return target.backend != name; });
+    const Targets built = targets_for(bundle, name);
     if (built.empty()) {
         fail(TSUBU_ERROR_BACKEND, bundle.folder.string(), " has no files for ", name, ". ", bundle.build_here(name));
     }
     try {
         auto backend = opener(bundle, built, options);
-        backend->name = name;
-        check_once(bundle, tokenizer, *std::ranges::find(built, backend->precision, &Target::precision), *backend);
+        check_once(*backend, tokenizer);
         return backend;
     } catch (const std::bad_alloc&) {
         fail(TSUBU_ERROR_MEMORY, "the ", name, " back end has too little memory to start", more_memory);
@@ -58,7 +68,8 @@ std::unique_ptr<Backend> choose_backend(Bundle& bundle, const Tokenizer& tokeniz
             return open_backend(bundle, tokenizer, target.backend, options);
         } catch (const Failure& failure) {
             status = failure.status;
-            if (status != TSUBU_ERROR_BACKEND && status != TSUBU_ERROR_MEMORY) throw;
+            const bool absent = dynamic_cast<const AbsentFile*>(&failure);
+            if (status != TSUBU_ERROR_BACKEND && status != TSUBU_ERROR_MEMORY && !absent) throw;
             append(skipped, target.backend + ": " + printable(failure.what()), " | ");
         }
     }

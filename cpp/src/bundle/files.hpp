@@ -4,13 +4,26 @@
 
 #include <string_view>
 
-#include "manifest.hpp"
+#include "bundle/manifest.hpp"
 
 namespace tsubu::core {
 
 std::string checksum(std::string_view bytes);
 
-// A file whose checksum held. It stays open, so it outlives a deletion or a rebuild.
+struct Descriptor {
+    int number;
+    ~Descriptor();
+};
+
+struct Contents {
+    std::shared_ptr<char> data;
+    size_t size;
+};
+
+// A whole file, read once, whose checksum held.
+Contents read_checked(const std::filesystem::path& path, const File& expected);
+
+// A file whose checksum held, to be read in parts. It stays open, so it outlives a deletion or a rebuild.
 class CheckedFile {
 public:
     CheckedFile(const std::filesystem::path& path, const File& expected);
@@ -23,13 +36,6 @@ public:
     const std::filesystem::path path;
 
 private:
-    struct Descriptor {
-        int number;
-        ~Descriptor();
-    };
-
-    void read_block(size_t index, std::string& block) const;
-
     const size_t size_;
     const Descriptor file_;
     std::vector<uint64_t> block_sums_;

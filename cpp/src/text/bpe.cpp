@@ -1,12 +1,12 @@
-#include "bpe.hpp"
+#include "text/bpe.hpp"
 
 #include <algorithm>
 #include <memory_resource>
 #include <queue>
 #include <unordered_map>
 
-#include "json.hpp"
-#include "unicode.hpp"
+#include "bundle/json.hpp"
+#include "text/unicode.hpp"
 
 namespace tsubu::core {
 namespace {

@@ -1,8 +1,8 @@
-#include "tokenizer.hpp"
+#include "text/tokenizer.hpp"
 
 #include <algorithm>
 
-#include "json.hpp"
+#include "bundle/json.hpp"
 
 namespace tsubu::core {
 namespace {

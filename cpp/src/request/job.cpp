@@ -1,11 +1,11 @@
-#include "job.hpp"
+#include "request/job.hpp"
 
 #include <charconv>
 #include <random>
 #include <utility>
 
 #include "error.hpp"
-#include "unicode.hpp"
+#include "text/unicode.hpp"
 
 namespace tsubu::core {
 namespace {
@@ -61,6 +61,16 @@ size_t find_bucket(tsubu_size size, const Manifest& manifest) {
     fail(TSUBU_ERROR_REQUEST, "this bundle has no ", format(size), " bucket; choose from ", sizes);
 }
 
+double check_tolerance(double value, const Manifest& manifest) {
+    if (!(value >= 0 && value <= 1))
+        fail(TSUBU_ERROR_REQUEST, "tolerance must be a number from 0 to 1, not ", format(value));
+    if (value != 0 && !manifest.contract.takes("tolerance")) {
+        fail(TSUBU_ERROR_REQUEST,
+             "this bundle has no error control; leave the tolerance out, or build the bundle again with this tsubu");
+    }
+    return value;
+}
+
 Framing frame(const tsubu_request& request, tsubu_size size, const Manifest& manifest) {
     const int64_t max_side = manifest.limits.max_original_side;
     const tsubu_size original = same(request.original_size, {0, 0}) ? size : request.original_size;
@@ -103,6 +113,7 @@ Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer
     job.count = whole_number("the number of images", request.count, 1, limits.max_images);
     job.steps = whole_number("steps", request.steps, limits.min_steps, limits.max_steps);
     job.sampler = find_sampler(request.sampler ? request.sampler : tsubu_default_request().sampler, manifest);
+    job.tolerance = check_tolerance(request.tolerance ? *request.tolerance : manifest.tolerance, manifest);
     job.seed =
         request.seed ? whole_number("seed", *request.seed, 0, UINT64_MAX - job.count + 1) : std::random_device()();
     job.bucket = find_bucket(request.size, manifest);
@@ -113,7 +124,7 @@ Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer
     return job;
 }
 
-std::string parameters(const Job& job, int32_t image, const Manifest& manifest) {
+std::string parameters(const Job& job, int32_t image, const Manifest& manifest, const Target& target) {
     const Framing& framing = job.framing;
     // Readers take any line that starts so for the negative prompt, and have no escape. A DEL in front stops them,
     // and is dropped from a prompt like every control character.
@@ -123,7 +134,9 @@ std::string parameters(const Job& job, int32_t image, const Manifest& manifest) 
                ", Sampler: ", field(manifest.samplers[job.sampler].label), ", CFG scale: ", format(job.guidance));
     if (job.latents.empty()) text += concat(", Seed: ", job.seed + image);
     text += concat(", Size: ", format(framing.size), ", Model hash: ", field(manifest.model_hash),
-                   ", Model: ", field(manifest.model_name));
+                   ", Model: ", field(manifest.model_name), ", Snapshot: ", manifest.snapshot,
+                   ", Backend: ", target.backend, ", Precision: ", target.precision,
+                   ", Tolerance: ", format(job.tolerance));
     if (!same(framing.original, framing.size)) {
         text += concat(", Original size: ", format(framing.original), ", Crop top: ", framing.top,
                        ", Crop left: ", framing.left);

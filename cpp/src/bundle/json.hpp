@@ -37,6 +37,15 @@ public:
     std::string text() const { return std::string(as<std::string_view>("text")); }
     double number() const { return as<double>("a number"); }
 
+    bool is_text() const { return element_.is_string(); }
+    bool is_list() const { return element_.is_array(); }
+
+    // Whether it has the key, with a value other than `null`.
+    bool has(std::string_view key) const {
+        simdjson::dom::element value;
+        return !element_[key].get(value) && !value.is_null();
+    }
+
     int64_t integer(int64_t low, int64_t high = INT32_MAX) const {
         const auto value = as<int64_t>("a whole number");
         if (value < low || value > high) damaged(concat("it must be from ", low, " to ", high));
@@ -59,6 +68,12 @@ public:
         std::vector<Json> found;
         for (const auto value : array()) found.push_back(child(value, std::to_string(found.size())));
         if (found.empty() && !may_be_empty) damaged("it must not be empty");
+        return found;
+    }
+
+    std::vector<std::string> texts(bool may_be_empty = false) const {
+        std::vector<std::string> found;
+        for (const Json& item : items(may_be_empty)) found.push_back(item.text());
         return found;
     }
 

@@ -1,0 +1,12 @@
+// Checks a back end against the PyTorch results stored in its bundle.
+#pragma once
+
+#include "backends/backend.hpp"
+#include "text/tokenizer.hpp"
+
+namespace tsubu::core {
+
+// Runs the probes and the calls, unless the build or an earlier load has passed them in the same setting.
+void check_once(Backend& backend, const Tokenizer& tokenizer);
+
+}  // namespace tsubu::core

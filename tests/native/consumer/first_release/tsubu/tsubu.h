@@ -1,0 +1,153 @@
+/* libtsubu: a prompt in, pixels out, from a bundle that `tsubu-export build` wrote.
+ *
+ *     tsubu_pipeline* pipeline;
+ *     tsubu_result* result;
+ *     tsubu_request request = tsubu_default_request();
+ *     request.prompt = "a red fox";
+ *     if (tsubu_open("engines/small", NULL, &pipeline) || tsubu_generate(pipeline, &request, &result))
+ *         return fprintf(stderr, "%s\n", tsubu_last_error());
+ *     show(tsubu_result_image(result, 0)->pixels);
+ *     tsubu_result_free(result);
+ *     tsubu_close(pipeline);
+ *
+ * Threads. Any number may call any function at once, on one pipeline or on several. A pipeline runs one batch at a
+ * time, so its callers take turns. Only `tsubu_close` and `tsubu_result_free` must not overlap another use of their
+ * handle. A progress callback runs on the thread that called `tsubu_generate`.
+ *
+ * Text is UTF-8 and ends with a NUL. The library keeps no pointer that it is given, never prints, and never throws.
+ */
+#ifndef TSUBU_H
+#define TSUBU_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define TSUBU_API __attribute__((visibility("default")))
+#define TSUBU_MAX_TOKENS 96
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum tsubu_status {
+    TSUBU_OK = 0,
+    TSUBU_ERROR_REQUEST = 1,      /* An argument is malformed or past a limit. */
+    TSUBU_ERROR_BUNDLE = 2,       /* The bundle is missing or damaged. */
+    TSUBU_ERROR_NEWER_FORMAT = 3, /* A later tsubu wrote the bundle. */
+    TSUBU_ERROR_BACKEND = 4,      /* The back end can't run here, or its results are wrong. */
+    TSUBU_ERROR_NUMERICAL = 5,    /* A stage gave NaN or infinity. */
+    TSUBU_CANCELLED = 6,          /* The progress callback asked to stop. */
+    TSUBU_ERROR_MEMORY = 7,
+    TSUBU_ERROR_INTERNAL = 8
+} tsubu_status;
+
+typedef struct tsubu_pipeline tsubu_pipeline;
+typedef struct tsubu_result tsubu_result;
+
+typedef struct tsubu_size {
+    int32_t width, height;
+} tsubu_size;
+
+/* Called after each step. Return false to cancel. It can't generate with, or close, its own pipeline. */
+typedef bool (*tsubu_progress)(void* user, int32_t done, int32_t total);
+
+/* The structs below only ever grow at the end, and `struct_size` tells which fields their maker knew. */
+
+typedef struct tsubu_options {
+    size_t struct_size;
+    const char* backend; /* "tensorrt", "cuda" or "cpu" runs or fails; "auto" takes the fastest that works. */
+    int32_t gpu;         /* The CUDA device. */
+    int32_t threads;     /* ONNX Runtime's threads; 0 is one for each core. */
+} tsubu_options;
+
+typedef struct tsubu_request {
+    size_t struct_size;
+    const char* prompt;
+    const char* negative_prompt;
+    const char* sampler;
+    tsubu_size size; /* One of the bundle's buckets; 0x0 is its first. */
+    int32_t steps;
+    int32_t count; /* Image i uses seed + i. */
+    double guidance;
+    const uint64_t* seed;     /* NULL draws one. */
+    tsubu_size original_size; /* The picture is a crop of an original of this size; 0x0 is `size`. */
+    int32_t crop_left, crop_top;
+    const float* latents; /* NULL, or [count, latent_channels, height / 16, width / 16] in place of the noise. */
+    size_t latents_length;
+    tsubu_progress progress;
+    void* user;
+} tsubu_request;
+
+typedef struct tsubu_info {
+    size_t struct_size;
+    const char *model, *backend, *precision, *device;
+    const char* fingerprint; /* The library, precision and device, as a bundle's `verified_on` lists them. */
+    const char* skipped;     /* Why "auto" passed over faster back ends, or "". */
+    const tsubu_size* sizes;
+    size_t size_count;
+    const char* const* samplers;
+    size_t sampler_count;
+    int32_t max_batch, latent_channels;
+} tsubu_info;
+
+typedef struct tsubu_image {
+    size_t struct_size;
+    tsubu_size size;
+    const uint8_t* pixels; /* [height, width, 3]: RGB, top row first, no padding. */
+    uint64_t seed;
+    size_t dropped_tokens;  /* Cut from the end of the prompt or the negative prompt, whichever lost more. */
+    const char* parameters; /* The text that its PNG carries. */
+} tsubu_image;
+
+static inline tsubu_options tsubu_default_options(void) {
+    tsubu_options options = {sizeof options, "auto", 0, 0};
+    return options;
+}
+
+static inline tsubu_request tsubu_default_request(void) {
+    tsubu_request request = {sizeof request, NULL,   "", "heun", {0, 0}, 28, 1,    4.0,
+                             NULL,           {0, 0}, 0,  0,      NULL,   0,  NULL, NULL};
+    return request;
+}
+
+TSUBU_API const char* tsubu_version(void);
+
+/* The cause and remedy of this thread's latest failure, in one line. Valid until its next failure. */
+TSUBU_API const char* tsubu_last_error(void);
+
+/* `options` may be NULL. On failure `*pipeline` is NULL. */
+TSUBU_API tsubu_status tsubu_open(const char* bundle, const tsubu_options* options, tsubu_pipeline** pipeline);
+
+/* Accepts NULL. Fails only inside the pipeline's own callback. Results outlive their pipeline. */
+TSUBU_API tsubu_status tsubu_close(tsubu_pipeline* pipeline);
+
+/* Valid until the pipeline closes. */
+TSUBU_API const tsubu_info* tsubu_pipeline_info(const tsubu_pipeline* pipeline);
+
+/* The ids that the model reads, with the end token. `dropped` may be NULL. It never waits for a batch. */
+TSUBU_API tsubu_status tsubu_tokenize(const tsubu_pipeline* pipeline, const char* prompt, int32_t ids[TSUBU_MAX_TOKENS],
+                                      size_t* length, size_t* dropped);
+
+/* The noise that a seed stands for, as a start for your own `latents`. */
+TSUBU_API tsubu_status tsubu_noise(uint64_t seed, float* values, size_t length);
+
+/* On failure `*result` is NULL, and the pipeline can be used again. */
+TSUBU_API tsubu_status tsubu_generate(tsubu_pipeline* pipeline, const tsubu_request* request, tsubu_result** result);
+
+TSUBU_API size_t tsubu_result_count(const tsubu_result* result);
+
+/* NULL past the last. Valid until the result is freed. */
+TSUBU_API const tsubu_image* tsubu_result_image(const tsubu_result* result, size_t index);
+
+/* An image as a PNG file's bytes, with its `parameters`. Valid until the result is freed. */
+TSUBU_API tsubu_status tsubu_result_png(tsubu_result* result, size_t index, const char** bytes, size_t* length);
+
+/* Accepts NULL. */
+TSUBU_API void tsubu_result_free(tsubu_result* result);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
