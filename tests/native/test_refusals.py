@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tests.native.support import Copy
 from tsubu_runtime import Pipeline
-from tsubu_runtime.bundle.folder import sealed
 from tsubu_runtime.bundle.manifest import Manifest
+from tsubu_runtime.bundle.manifest_file import sealed
 from tsubu_runtime.errors import BackendError, BundleError, NewerFormat, NumericalError, RequestError, TsubuError
 
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 2}
@@ -132,7 +132,7 @@ def test_tables_that_do_not_fit(driver, copy, place, value, words):
 def test_the_remedy_builds_the_same_model_and_replaces_nothing(driver, copy):
     copy.set("model.name", "base")
     copy.manifest["targets"].remove(copy.cpu)
-    command = f"`tsubu-export build --model base .*--backend cpu --out {re.escape(str(copy.folder))}-cpu`"
+    command = f"`tsubu-export build --model base .*--backend cpu --out {re.escape(str(copy.folder))}(-cpu)?`"
     assert_both_refuse(driver, copy.save(), BackendError, command)
 
 

@@ -82,6 +82,9 @@ def test_models(api):
     (model,) = api.openai.models.list()
     assert (model.id, model.sizes) == ("small", ["128x128", "160x96", "96x160"])
     assert api.openai.models.retrieve("small") == model
+    assert (len(model.hash), model.snapshot, model.backend, model.precision) == (10, 1000, "cpu", "fp32")
+    labels = f'backend="cpu",hash="{model.hash}",model="small",precision="fp32",snapshot="1000"'
+    assert f"tsubu_model_info{{{labels}}} 1.0" in api.http.get("/metrics").text
     for call in (lambda: api.openai.models.retrieve("other"), lambda: api.generate(model="base")):
         with pytest.raises(openai.NotFoundError, match="this server has"):
             call()

@@ -28,7 +28,7 @@ Made = tuple[np.ndarray, dict[str, float], list[int]]
 
 @dataclass(frozen=True)
 class Setup:
-    bundle: Path
+    bundle: str | Path
     backend: str
     device: str
     moved: dict[str, Any]

@@ -18,6 +18,7 @@ from tsubu_export.errors import BuildError
 from tsubu_export.verify.pictures import psnr, rms
 from tsubu_runtime import Pipeline
 from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.hub import Progress
 
 _ALL = "tolerance 0"
 
@@ -51,9 +52,14 @@ def _ratio(own: Sequence[Sample], base: Sequence[Sample]) -> float:
 
 
 def bench(
-    setup: Setup, workloads: Sequence[Workload], peers: Sequence[str], rounds: int, report: Callable[[str], None]
+    setup: Setup,
+    workloads: Sequence[Workload],
+    peers: Sequence[str],
+    rounds: int,
+    report: Callable[[str], None],
+    downloads: Progress | None = None,
 ) -> dict[str, Any]:
-    bundle = Bundle(setup.bundle)
+    bundle = Bundle(setup.bundle, progress=downloads)
     models = provenance.reopen(bundle, **setup.moved)
     with Pipeline(bundle, setup.backend) as pipe:  # also gets any first-load check out of the way
         for workload in workloads:

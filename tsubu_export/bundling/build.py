@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tsubu_export.bundling import keeping, provenance
 from tsubu_export.bundling.parts import Parts
-from tsubu_export.bundling.store import Report, Store
+from tsubu_export.bundling.store import Report, Store, local_folder
 from tsubu_export.bundling.targets import Choice, attempts
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.release import Release, ReleaseOptions, open_release
@@ -16,7 +16,6 @@ from tsubu_export.verify.run import verify_quickly
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.bundle.manifest import Limits, Manifest, Size
 from tsubu_runtime.errors import BackendError
-from tsubu_runtime.process.paths import expand_home
 from tsubu_runtime.request.jobs import format_sizes, whole_number
 
 LARGEST_BATCH = 64
@@ -41,7 +40,7 @@ class BuildOptions:
 def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
     limits = Limits(max_batch=whole_number("--max-batch", options.max_batch, 1, LARGEST_BATCH))
     *earlier, last = attempts(options.backend, options.precision, options.gpu_arch)
-    out = expand_home(options.out)
+    out = local_folder(options.out)
     _keep_another_model(Store(out, report), options)
     report("Reading the release")
     release = open_release(options.release)

@@ -60,17 +60,17 @@ def reopen(bundle: Bundle, **moved: Any) -> Models:
         if value is not None:
             values |= {name: value} | ({_PLACES[name]: None} if name in _PLACES else {})
     if "source" in local and values["source"] is None:
-        raise ReleaseError(f"{bundle.folder} was built from a release in a folder; name that folder with --source")
+        raise ReleaseError(f"{bundle.name} was built from a release in a folder; name that folder with --source")
     try:
         options = TypeAdapter(ReleaseOptions).validate_python(values)
         reading = load_reading(bundle.file(recorded.reading)) if recorded.reading else None
     except ValidationError:
-        raise BundleError(f"{bundle.folder} is damaged where it names its release; copy the bundle again") from None
+        raise BundleError(f"{bundle.name} is damaged where it names its release; copy the bundle again") from None
     release = open_release(options)
     release = release.read_as(reading or release.reading)
     if changed := [name for name, digest in recorded.digests.items() if release.digests.get(name) != digest]:
         raise ReleaseError(
-            f"the release's {' and '.join(changed)} changed after {bundle.folder} was built; "
+            f"the release's {' and '.join(changed)} changed after {bundle.name} was built; "
             "name the original with --source and --vae, or build a new bundle"
         )
     return Models(release)

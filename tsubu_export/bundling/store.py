@@ -23,11 +23,21 @@ from tsubu_export.bundling.code import code_digest
 from tsubu_export.bundling.names import FILES, stored_name
 from tsubu_export.bundling.receipts import RECEIPTS, Part, delete_unused, read_receipt, receipts
 from tsubu_export.errors import BuildError
-from tsubu_runtime.bundle.folder import describe_file, read_manifest, sealed
+from tsubu_runtime.bundle.folder import describe_file
+from tsubu_runtime.bundle.hub import in_hub_cache, is_hub_name
 from tsubu_runtime.bundle.manifest import KIND, MANIFEST, File, Manifest
+from tsubu_runtime.bundle.manifest_file import read_manifest, sealed
 from tsubu_runtime.errors import BundleError, NewerFormat
+from tsubu_runtime.process.paths import expand_home
 
 Report = Callable[[str], None]
+
+
+def local_folder(out: Path) -> Path:
+    """A place for a new bundle, as the user typed it."""
+    if is_hub_name(out) or in_hub_cache(expand_home(out).absolute()):
+        raise BuildError("a bundle can't be written to the hub or its cache; name a folder, and `hf upload` that")
+    return expand_home(out)
 
 
 def flush(path: Path) -> None:

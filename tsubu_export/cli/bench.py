@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from tsubu_export.cli import release_flags, shared
-from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.cli.downloads import show_download
 from tsubu_runtime.pipeline import PHASES
 from tsubu_runtime.request.jobs import parse_size, whole_number
 
@@ -37,7 +37,8 @@ def bench(
 ) -> None:
     """Times prompt to pixels beside PyTorch, interleaved in one run."""
     shared.require_export_extra()
-    manifest = Bundle(bundle).manifest
+    opened = shared.open_bundle(bundle)
+    manifest = opened.manifest
     sizes = [(bucket.width, bucket.height) for bucket in manifest.buckets]
     batch, rounds = whole_number("--batch", batch, 1, 256), whole_number("--rounds", rounds, 1, 1000)
     with shared.progress() as report:
@@ -48,8 +49,8 @@ def bench(
         first = Workload(parse_size(size) if size else sizes[0], batch, long, negative, steps, tolerance)
         others = [replace(first, size=sizes[-1]), replace(first, long=True), replace(first, negative=True)]
         workloads = list(dict.fromkeys([first, *others, replace(first, batch=8)] if suite else [first]))
-        setup = Setup(bundle, backend, "cpu", {"source": source, "vae": vae, "key_map": key_map})
-        summary = run.bench(setup, workloads, _PEERS[peers], rounds, report)
+        setup = Setup(opened.address, backend, "cpu", {"source": source, "vae": vae, "key_map": key_map})
+        summary = run.bench(setup, workloads, _PEERS[peers], rounds, report, show_download)
     if as_json:
         shared.print_json(summary)
         return

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,11 +13,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.cli import console
+from tsubu_runtime.cli.downloads import show_download
 from tsubu_runtime.errors import TsubuError
 from tsubu_runtime.process.cores import usable_cores
 
-BundleFolder = Annotated[Path, typer.Argument(help="A folder that `build` wrote.")]
+BundleFolder = Annotated[str, typer.Argument(help="A folder that `build` wrote, or hf://OWNER/NAME[@REVISION].")]
 Threads = Annotated[int | None, typer.Option(min=1, help="The most cores to use. Default: all that are allowed.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -29,6 +30,10 @@ def require_export_extra() -> None:
     needed = ("torch", "transformers", "diffusers", "onnx_ir", "polygraphy")
     if missing := [name for name in needed if find_spec(name) is None]:
         raise TsubuError(f"this command needs {', '.join(missing)}; install tsubu's `export` extra")
+
+
+def open_bundle(name: str) -> Bundle:
+    return Bundle(name, progress=show_download)
 
 
 def limit_pytorch(threads: int | None) -> None:

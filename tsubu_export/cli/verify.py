@@ -9,7 +9,6 @@ import typer
 from tsubu_export.cli import release_flags, shared
 from tsubu_export.errors import VerificationError
 from tsubu_runtime import png
-from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.cli.outputs import Destination
 
 
@@ -25,7 +24,7 @@ def verify(
 ) -> None:
     """Compares every stage and whole pictures with FP32 PyTorch, in every bucket."""
     shared.require_export_extra()
-    opened, destination = Bundle(bundle), Destination(sheet) if sheet else None
+    opened, destination = shared.open_bundle(bundle), Destination(sheet) if sheet else None
     with shared.progress() as report:
         from tsubu_export.bundling import provenance
         from tsubu_export.verify import pictures, run

@@ -50,8 +50,7 @@ def verify(
 ) -> Verdict:
     """`all` takes every back end of the bundle that this machine has."""
     manifest, verdict = bundle.manifest, Verdict()
-    for name in manifest.files:
-        bundle.file(name)
+    bundle.check()
     sizes = [(bucket.width, bucket.height) for bucket in manifest.buckets]
     cases = Cases(models, sizes, manifest.limits.max_batch)
     with ExitStack() as stack:
@@ -63,6 +62,7 @@ def verify(
                 verdict.skipped[name] = str(error)
                 continue
             report(f"Loading {name}")
+            bundle.prepare(target)
             loaded = backend_class(target.backend)(bundle, target, threads)
             running.append((loaded, stack.enter_context(Pipeline(bundle, loaded))))
         if not running:

@@ -1,17 +1,15 @@
 """OpenVINO on the processor: the fast CPU path, in BF16 where the processor has it."""
 
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tsubu_runtime.backends import Arrays, Backend, Support, libraries
+from tsubu_runtime.backends.openvino_links import read_model
 from tsubu_runtime.backends.openvino_step import Step, infer
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.bundle.manifest import PATCH, Target
@@ -63,8 +61,8 @@ class OpenVino(Backend):
         threads = 1 if stage != "step" and stage in manifest.loop.body else self.threads
         compile_lanes = partial(_compile, self._core, threads)
         with _reporting(f"load the {stage}"):
-            with self.bundle.loading(names) as files, _without_links(files) as path:
-                model = self._core.read_model(path)
+            with self.bundle.loading(names) as files:
+                model = read_model(self._core, files)
             if stage == "step":
                 first, weights = manifest.buckets[0], sum(manifest.files[name].size for name in names)
                 patches = first.width * first.height // PATCH**2
@@ -133,17 +131,6 @@ def _settings(threads: int, lanes: int) -> dict[str, Any]:
 
 def _reporting(doing: str) -> AbstractContextManager[None]:
     return reporting("OpenVINO", doing, "Check the bundle with `tsubu-export verify`, or use the cpu back end")
-
-
-@contextmanager
-def _without_links(files: list[Path]) -> Iterator[Path]:
-    """The first file, beside the others. OpenVINO refuses weights behind a link, which is how a hub cache has them."""
-    if not any(file.is_symlink() for file in files):
-        yield files[0]
-        return
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        main, *_ = [shutil.copyfile(file, Path(folder, file.name)) for file in files]
-        yield main
 
 
 BACKEND = OpenVino

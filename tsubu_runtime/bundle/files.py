@@ -19,6 +19,10 @@ from tsubu_runtime.errors import BundleError
 _BLOCK = 2**16
 
 
+class DamagedFile(BundleError):
+    """Its bytes are wrong, so another copy may be right."""
+
+
 class CheckedFile:
     """A file as it was when its checksum held."""
 
@@ -29,13 +33,13 @@ class CheckedFile:
         with _reading(path):
             self._stamp = _stamp(path)
             if (size := path.stat().st_size) != expected.size:
-                raise BundleError(f"{path} is damaged: it has {size} bytes, not {expected.size}; {MEND}")
+                raise DamagedFile(f"{path} is damaged: it has {size} bytes, not {expected.size}; {MEND}")
             with path.open("rb") as stream:
                 while block := stream.read(_BLOCK):
                     whole.update(block)
                     self.block_sums.append(xxhash.xxh3_64_intdigest(block))
         if whole.hexdigest() != expected.xxh3:
-            raise BundleError(f"{path} is damaged: its checksum differs from the manifest's; {MEND}")
+            raise DamagedFile(f"{path} is damaged: its checksum differs from the manifest's; {MEND}")
 
     def touched(self) -> bool:
         try:

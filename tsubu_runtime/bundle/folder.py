@@ -1,28 +1,30 @@
 """Opens a bundle folder, and hands out its files only once their checksums hold."""
 
 import hashlib
-import json
+import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import xxhash
-from pydantic import ValidationError
 
-from tsubu_runtime.bundle import versions
-from tsubu_runtime.bundle.files import CheckedFile, Reader
-from tsubu_runtime.bundle.manifest import FORMAT, KIND, MANIFEST, MAX_BYTES, File, Manifest, Table, Target
+from tsubu_runtime.bundle import hub
+from tsubu_runtime.bundle.files import CheckedFile, DamagedFile, Reader
+from tsubu_runtime.bundle.manifest import MANIFEST, File, Manifest, Table, Target
+from tsubu_runtime.bundle.manifest_file import files_named, read_manifest
 from tsubu_runtime.bundle.remedies import MEND
 from tsubu_runtime.bundle.tokenizer import Tokenizer
-from tsubu_runtime.errors import BundleError, NewerFormat
+from tsubu_runtime.errors import BundleError
 from tsubu_runtime.process.paths import expand_home
 
 _STORAGE = {"float32": "<f4", "bfloat16": "<u2", "int32": "<i4"}
-_BLANK_SEAL = "0" * 32
+_Read = TypeVar("_Read")
+logger = logging.getLogger("tsubu")
 
 
 def describe_file(path: Path) -> File:
@@ -52,63 +54,17 @@ def find_bundle() -> Path:
     )
 
 
-def sealed(manifest: Manifest) -> bytes:
-    """The manifest's file. Its seal is the checksum of those bytes with zeros in the seal's place."""
-    text = json.dumps({"seal": _BLANK_SEAL} | manifest.model_dump(mode="json"), indent=1).encode()
-    return text.replace(_BLANK_SEAL.encode(), xxhash.xxh3_128_hexdigest(text).encode(), 1)
-
-
-def _was_edited(text: bytes, seal: object) -> bool:
-    if seal is None:
-        return False
-    return xxhash.xxh3_128_hexdigest(text.replace(str(seal).encode(errors="replace"), _BLANK_SEAL.encode(), 1)) != seal
-
-
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        with path.open("rb") as stream:
-            text = stream.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise ValueError(f"it is past the limit of {MAX_BYTES // 2**20} MiB")
-        data = json.loads(text)
-    except (FileNotFoundError, NotADirectoryError):
-        raise BundleError(
-            f"{folder} is not a bundle: it has no {MANIFEST}. Make one with `tsubu-export build`, or name its folder"
-        ) from None
-    except OSError as error:
-        raise BundleError(f"{path} can't be read: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise BundleError(f"{path} is damaged ({error}); {MEND}") from error
-    if not isinstance(data, dict) or data.get("kind") != KIND:
-        raise BundleError(f"{path} is not a tsubu manifest; name a folder that `tsubu-export build` wrote")
-    if isinstance(data.get("format"), int) and data["format"] > FORMAT:
-        raise NewerFormat(
-            f"{folder} has bundle format {data['format']}, newer than this tsubu's {FORMAT}; upgrade tsubu"
-        )
-    if features := versions.lacking_features(data):
-        raise NewerFormat(f"{folder} requires {str(features[0])[:80]!r}, which this tsubu lacks; upgrade tsubu")
-    known = versions.without_unknown(versions.from_format_1(data) if data.get("format") == 1 else data)
-    if not known["targets"] and any(name.startswith("target") for name in known["skipped"]):
-        raise NewerFormat(f"{folder} has no target that this tsubu knows ({known['skipped'][-1][:80]}); upgrade tsubu")
-    try:
-        manifest = Manifest.model_validate(known)
-    except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        place = ".".join(map(str, first["loc"]))[:200] or "its top"
-        problem = "a path must stay inside the bundle" if first["type"] == "string_pattern_mismatch" else first["msg"]
-        raise BundleError(f"{path} is damaged at {place}: {problem.removeprefix('Value error, ')}; {MEND}") from None
-    if _was_edited(text, data.get("seal")):  # what the build verified is not what is here now
-        targets = tuple(target.model_copy(update={"verified_on": ()}) for target in manifest.targets)
-        return manifest.model_copy(update={"targets": targets})
-    return manifest
-
-
 class Bundle:
-    def __init__(self, folder: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
-        """A build passes the manifest that it has not published yet."""
-        self.folder = expand_home(folder).absolute()
-        self.manifest = manifest or read_manifest(self.folder)
+    def __init__(
+        self, name: str | os.PathLike[str], manifest: Manifest | None = None, progress: hub.Progress | None = None
+    ) -> None:
+        """`name` is a folder, or `hf://OWNER/NAME[@REVISION]`. A build passes the manifest that it hasn't published."""
+        self._hub = hub.Repository(name, progress) if hub.is_hub_name(name) else None
+        self.folder = self._hub.folder if self._hub else expand_home(name).absolute()
+        self.name = self._hub.name if self._hub else str(self.folder)
+        self.address = f"hf://{self._hub.id}@{self._hub.commit}" if self._hub else self.name
+        """What opens the same bundle in another process."""
+        self.manifest: Manifest = manifest or self._intact(MANIFEST, lambda: read_manifest(self.folder))
         self._checked: dict[str, CheckedFile] = {}
 
     @cached_property
@@ -126,8 +82,45 @@ class Bundle:
         if name not in self.manifest.files:
             raise self.damaged(f"it has no checksum for {name}")
         if name not in self._checked or self._checked[name].touched():
-            self._checked[name] = CheckedFile(self.folder / name, self.manifest.files[name])
+            self.download([name])
+            self._checked[name] = self._intact(name, lambda: CheckedFile(self.folder / name, self.manifest.files[name]))
         return self._checked[name].path
+
+    def check(self) -> list[str]:
+        """Checks every file, or those of a hub's bundle that have been fetched, and names them."""
+        names = [name for name in self.manifest.files if not self._hub or (self.folder / name).is_file()]
+        for name in names:
+            self.file(name)
+        return names
+
+    def download(self, names: Iterable[str]) -> None:
+        """Those that aren't here yet, if the bundle is on the hub."""
+        if self._hub:
+            self._hub.fetch({name: self.manifest.files[name].size for name in names})
+
+    def prepare(self, target: Target) -> None:
+        """Fetches all that the target can need, its optional stages too, so that it then works offline."""
+        if self._hub:
+            needs = [self.manifest.model_dump(exclude={"targets", "files"}), target.model_dump()]
+            self.download(sorted(files_named(needs, self.manifest.files)))
+            self._hub.remember()
+
+    def _intact(self, name: str, read: Callable[[], _Read]) -> _Read:
+        """A download that is damaged, on its way or since, is made once more."""
+        try:
+            return read()
+        except DamagedFile:
+            if not self._hub:
+                raise
+        logger.warning("%s of %s is damaged in the cache, so it is fetched again", name, self.name)
+        self._hub.fetch({name: 0 if name == MANIFEST else self.manifest.files[name].size}, again=True)
+        try:
+            return read()
+        except DamagedFile as error:
+            raise BundleError(
+                f"{name} of {self.name} is damaged, also when it is fetched again; "
+                "try another connection or revision, or ask its owner to upload it again"
+            ) from error
 
     def stage(self, target: Target, stage: str) -> Path:
         main, *_ = map(self.file, target.stages[stage].files)

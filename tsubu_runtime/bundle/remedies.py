@@ -1,10 +1,13 @@
 """Remedies that several errors share."""
 
 import errno
+import os
 import shlex
 from pathlib import Path
 
-from tsubu_runtime.bundle.manifest import Manifest
+from tsubu_runtime import __version__
+from tsubu_runtime.bundle.hub import in_hub_cache
+from tsubu_runtime.bundle.manifest import FORMAT, Manifest
 
 FOR_ERRNO = {
     errno.ENOSPC: "free some space",
@@ -18,6 +21,19 @@ MEND = "copy the bundle again, or repeat the `tsubu-export build` command that m
 
 def build_here(folder: Path, manifest: Manifest, backend: str) -> str:
     """Into another folder, since the bundle's engines may serve other machines."""
+    out = Path("engines", folder.parent.parent.name.rpartition("--")[2]) if in_hub_cache(folder) else folder
+    return f"Rebuild it on this machine with `{_command(manifest, backend, f'{out}-{backend}')}`"
+
+
+def add_here(folder: Path, manifest: Manifest, backend: str) -> str:
+    """For a target that takes no other's place. It goes into the bundle itself where a build would keep all of that."""
+    same_tsubu = (manifest.format, manifest.built_by, manifest.skipped) == (FORMAT, __version__, ())
+    if not same_tsubu or in_hub_cache(folder) or not os.access(folder, os.W_OK):
+        return build_here(folder, manifest, backend)
+    return f"Add this machine's to the bundle with `{_command(manifest, backend, str(folder))}`"
+
+
+def _command(manifest: Manifest, backend: str, out: str) -> str:
     model = manifest.model
     words = ["--model", model.name]
     # The bundle doesn't know the builder's folders and files, so those are for the user to fill in.
@@ -31,5 +47,5 @@ def build_here(folder: Path, manifest: Manifest, backend: str) -> str:
     words += [f"--{flag.replace('_', '-')}" for flag in ("allow_missing_hashes", "allow_untrained") if source.get(flag)]
     if model.source.get("buckets"):
         words += ["--buckets", ",".join(f"{bucket.width}x{bucket.height}" for bucket in manifest.buckets)]
-    words += ["--max-batch", str(manifest.limits.max_batch), "--backend", backend, "--out", f"{folder}-{backend}"]
-    return f"Rebuild it on this machine with `tsubu-export build {shlex.join(words)}`"
+    words += ["--max-batch", str(manifest.limits.max_batch), "--backend", backend, "--out", out]
+    return f"tsubu-export build {shlex.join(words)}"

@@ -37,6 +37,9 @@ def _print_version(wanted: bool) -> None:
 
 Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 """A command takes it as `version: console.Version = False`."""
+Engines = Annotated[
+    str | None, typer.Option(help="The bundle: a folder or hf://OWNER/NAME[@REVISION]. Default: the best in ./engines.")
+]
 
 
 def make_app() -> typer.Typer:

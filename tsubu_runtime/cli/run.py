@@ -14,6 +14,7 @@ from tsubu_runtime.bundle.folder import Bundle, find_bundle
 from tsubu_runtime.bundle.manifest import MAX_TOKENS
 from tsubu_runtime.bundle.tokenizer import Prompt
 from tsubu_runtime.cli import console
+from tsubu_runtime.cli.downloads import show_download
 from tsubu_runtime.cli.outputs import Destination, file_stem
 from tsubu_runtime.cli.progress import Report
 from tsubu_runtime.cli.prompt_file import PromptFile
@@ -31,7 +32,7 @@ logger = logging.getLogger("tsubu")
 @app.command()
 def run(
     prompt: Annotated[str | None, typer.Argument(help="What to draw.")] = None,
-    engines: Annotated[Path | None, typer.Option(help="The bundle. Default: the best one under ./engines.")] = None,
+    engines: console.Engines = None,
     backend: Annotated[str, typer.Option(help="auto, tensorrt, cuda, openvino or cpu.")] = "auto",
     threads: Annotated[int | None, typer.Option(help="The most cores to use. Default: all that it may.")] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT, one of the bundle's buckets.")] = None,
@@ -75,8 +76,8 @@ def run(
     }
 
     # Everything that can be refused is refused before the engines load.
-    engines = engines or find_bundle()
-    bundle = Bundle(engines)
+    engines = engines or str(find_bundle())
+    bundle = Bundle(engines, progress=show_download)
     plan = Planner(bundle)
     first = plan("", seed=seed, **settings)[0]
     total = len(prompts) * count

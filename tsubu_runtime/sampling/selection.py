@@ -5,7 +5,7 @@ import logging
 from tsubu_runtime.backends import Backend, backend_class
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.bundle.manifest import BACKENDS, Target
-from tsubu_runtime.bundle.remedies import build_here
+from tsubu_runtime.bundle.remedies import add_here, build_here
 from tsubu_runtime.errors import BackendError, RequestError
 from tsubu_runtime.process.failures import reporting
 from tsubu_runtime.sampling import probes
@@ -22,13 +22,18 @@ def find_target(bundle: Bundle, name: str) -> Target:
     for target in built:
         if support.runs(target):
             return target
-    if toolchains := [f"{t.engine.library} {t.engine.version} on {t.engine.gpu_arch}" for t in built if t.engine]:
+    engines = [target.engine for target in built if target.engine]
+    # A build replaces the back end's graphs, or the engines that its library made for its architecture.
+    rivals = [e for e in engines if (e.library, e.gpu_arch) == (support.library.rpartition(" ")[0], support.gpu_arch)]
+    remedy = (build_here if rivals or (built and not engines) else add_here)(bundle.folder, bundle.manifest, name)
+    if engines:
+        toolchains = dict.fromkeys(f"{engine.library} {engine.version} on {engine.gpu_arch}" for engine in engines)
         raise BackendError(
-            f"the engines are for {', '.join(dict.fromkeys(toolchains))}, and this machine has {support.library} on "
-            f"{support.gpu_arch} ({support.device}). {build_here(bundle.folder, bundle.manifest, name)}"
+            f"the engines are for {', '.join(toolchains)}, "
+            f"and this machine has {support.library} on {support.gpu_arch} ({support.device}). {remedy}"
         )
     lacking = f"no {' or '.join(support.precisions)} files" if built else "no files"
-    raise BackendError(f"{bundle.folder} has {lacking} for {name}. {build_here(bundle.folder, bundle.manifest, name)}")
+    raise BackendError(f"{bundle.name} has {lacking} for {name}. {remedy}")
 
 
 def backends_of(bundle: Bundle) -> list[str]:
@@ -53,12 +58,13 @@ def choose_backend(bundle: Bundle, name: str, threads: int | None = None) -> Bac
             logger.warning("using %s, not %s", backend.name, failure)
         logger.info("running on %s", backend.fingerprint)
         return backend
-    raise kind(f"no back end can run {bundle.folder}. {' | '.join(failures)}")
+    raise kind(f"no back end can run {bundle.name}. {' | '.join(failures)}")
 
 
 def _open(bundle: Bundle, name: str, threads: int | None) -> Backend:
     with reporting(f"the {name} back end", "start"):
         target = find_target(bundle, name)
+        bundle.prepare(target)
         backend = backend_class(target.backend)(bundle, target, threads)
         try:
             probes.check_once(bundle, target, backend)

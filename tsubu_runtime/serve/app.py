@@ -39,11 +39,11 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Metering, metrics=service.metrics)
     keyed = [Depends(HTTPBearer(auto_error=False))]  # for the docs; `Guard` checks the key
     page = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    model = Model(
-        id=service.bundle.manifest.model.name,
-        created=int((service.bundle.folder / MANIFEST).stat().st_mtime),
-        sizes=[format_sizes([size]) for size in service.plan.sizes],
-    )
+    created = int((service.bundle.folder / MANIFEST).stat().st_mtime)
+
+    def served() -> Model:
+        sizes = [format_sizes([size]) for size in service.plan.sizes]
+        return Model(id=service.bundle.manifest.model.name, created=created, sizes=sizes, **service.identity)
 
     @app.post(GENERATIONS, response_model=ImageResponse, dependencies=keyed)
     async def generate_images(body: ImageRequest, request: Request) -> Response:
@@ -63,10 +63,11 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models", dependencies=keyed)
     async def list_models() -> ModelList:
-        return ModelList(data=[model])
+        return ModelList(data=[served()])
 
     @app.get("/v1/models/{name}", dependencies=keyed)
     async def get_model(name: str) -> Model:
+        model = served()
         if name != model.id:
             raise Refusal(404, "model_not_found", f"this server has only the model {model.id}", "model")
         return model

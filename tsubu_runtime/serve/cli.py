@@ -4,7 +4,6 @@ from tsubu_runtime.process.interrupts import exit_on_interrupt
 
 with exit_on_interrupt():
     import logging
-    from pathlib import Path
     from typing import Annotated
 
     import typer
@@ -12,6 +11,7 @@ with exit_on_interrupt():
     from tsubu_runtime.backends import libraries
     from tsubu_runtime.batching import MAX_QUEUE
     from tsubu_runtime.cli import console
+    from tsubu_runtime.cli.downloads import show_download
     from tsubu_runtime.pipeline import Pipeline
 
 app = console.make_app()
@@ -19,7 +19,7 @@ app = console.make_app()
 
 @app.command()
 def serve(
-    engines: Annotated[Path | None, typer.Option(help="The bundle. Default: the best one under ./engines.")] = None,
+    engines: console.Engines = None,
     backend: Annotated[str, typer.Option(help="auto, tensorrt, cuda, openvino or cpu.")] = "auto",
     threads: Annotated[
         int | None, typer.Option(min=1, help="The most cores that the engine uses. Default: all that it may.")
@@ -68,10 +68,10 @@ def serve(
         public_url=public_url,
     )
     with listen(host, port, allow_anonymous) as listener:
-        service = Service(settings)
+        service = Service(settings, progress=show_download)
         address, port, *_ = listener.getsockname()
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        console.errors.print(f"loading {service.bundle.folder} for {url}")
+        console.errors.print(f"loading {service.bundle.name} for {url}")
 
         def announce(pipe: Pipeline) -> None:
             console.errors.print(f"ready at {url}, on {pipe.backend} ({pipe.precision}, {pipe.device})")

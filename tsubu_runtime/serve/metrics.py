@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
 from tsubu_runtime.pipeline import Output
 
@@ -14,6 +14,7 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         Gauge("tsubu_pending_pictures", "Pictures waiting or running.", registry=registry).set_function(pending)
+        self.model = Info("tsubu_model", "The weights, back end and precision that serve.", registry=registry)
         self.requests = Counter("tsubu_requests", "Requests for pictures, by status.", ["status"], registry=registry)
         self.request_seconds = Histogram(
             "tsubu_request_seconds", "Time to answer with pictures.", buckets=_SECONDS, registry=registry

@@ -99,6 +99,10 @@ class Model(BaseModel):
     created: int
     owned_by: str = "tsubu"
     sizes: list[str] = Field(description="The first is the default.")
+    hash: str = Field(description="Of the weights, as in a PNG's `Model hash`.")
+    snapshot: int = Field(description="The weights' training step.")
+    backend: str | None = Field(default=None, description="Null while the model loads, like `precision`.")
+    precision: str | None = None
 
 
 class ModelList(BaseModel):

@@ -4,9 +4,11 @@ import asyncio
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tsubu_runtime.batching import MAX_QUEUE, Batcher, Unavailable
 from tsubu_runtime.bundle.folder import Bundle, find_bundle
+from tsubu_runtime.bundle.hub import Progress
 from tsubu_runtime.pipeline import Output, Pipeline
 from tsubu_runtime.request.jobs import Job, Planner
 from tsubu_runtime.serve import links
@@ -17,7 +19,7 @@ KEY_VARIABLE = "TSUBU_API_KEY"
 
 @dataclass(frozen=True)
 class Settings:
-    engines: Path | None = None
+    engines: str | Path | None = None
     backend: str = "auto"
     threads: int | None = None
     max_queue: int = MAX_QUEUE
@@ -37,14 +39,17 @@ def api_key() -> str:
 class Service:
     """Requests can be checked as soon as it exists, and run between `start` and `drain`."""
 
-    def __init__(self, settings: Settings, store: links.Store | None = None) -> None:
+    def __init__(self, settings: Settings, store: links.Store | None = None, progress: Progress | None = None) -> None:
         """Replicas behind one address need a `store` in common."""
         self.settings = settings
         self.store = store or links.MemoryStore()
         self.public_root = None if settings.public_url is None else links.public_root(settings.public_url)
-        self.bundle = Bundle(settings.engines or find_bundle())
+        self.bundle = Bundle(settings.engines or find_bundle(), progress=progress)
         self.plan = Planner(self.bundle)
         self.metrics = Metrics(lambda: self._batcher.pending if self._batcher else 0)
+        model = self.bundle.manifest.model
+        self.identity: dict[str, Any] = {"hash": model.hash, "snapshot": model.snapshot}
+        """What makes the pictures. The back end and its precision join it once they are loaded."""
         self._batcher: Batcher | None = None
         self._draining = False
 
@@ -59,6 +64,9 @@ class Service:
     async def start(self) -> Pipeline:
         settings = self.settings
         pipe = await asyncio.to_thread(Pipeline, self.bundle, settings.backend, settings.threads)
+        self.identity |= {"backend": pipe.backend, "precision": pipe.precision}
+        labels = {"model": pipe.manifest.model.name} | self.identity
+        self.metrics.model.info({name: str(value) for name, value in labels.items()})
         batcher = Batcher(
             pipe, max_queue=settings.max_queue, max_batch=settings.max_batch, on_batch=self.metrics.record_batch
         )
