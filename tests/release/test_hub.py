@@ -1,15 +1,12 @@
 """The real hub client against a mock hub on loopback."""
 
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants, file_download, snapshot_download
+from huggingface_hub import file_download, snapshot_download
 
+from tests.mock_hub import contents, flipped, mock_hub, stop
 from tsubu_export.errors import ReleaseError
 from tsubu_export.release import ReleaseOptions, open_release
 
@@ -17,56 +14,8 @@ RELEASE, VAE = "nazunaex/tsubuDiT-beta", "owner/vae"
 COMMITS = {RELEASE: "a" * 40, VAE: "b" * 40}
 
 
-def hub_hash(path, content):
-    if path.endswith(".safetensors"):
-        return hashlib.sha256(content).hexdigest()
-    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.requests.append((self.command, self.path, self.headers["User-Agent"]))
-        owner, name, *rest = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[1:]
-        repository = f"{owner}/{name}"
-        kind, revision, *file = rest or ["revision", "main"]
-        if hub.status != 200 or repository not in hub.files:
-            return self.reply(max(hub.status, 401))
-        files, commit = hub.files[repository], COMMITS[repository]
-        if revision not in (commit, "main" if repository == RELEASE else "v1"):
-            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        etags = {path: hub_hash(path, content) for path, content in files.items()}
-        if kind == "resolve":
-            path = "/".join(file)
-            return self.reply(
-                200, hub.in_transit(path, files[path]), {"X-Repo-Commit": commit, "ETag": f'"{etags[path]}"'}
-            )
-        tree = [{"type": "file", "path": path, "size": len(files[path]), "oid": etags[path]} for path in files]
-        siblings = [{"rfilename": path, "blobId": etags[path]} for path in files]
-        for file in [file for file in siblings if len(file["blobId"]) == 64]:
-            file.update(blobId="c" * 40, lfs={"sha256": file["blobId"], "size": 1, "pointerSize": 1})
-        info = {"id": repository, "sha": commit, "siblings": siblings}
-        self.reply(200, json.dumps(tree if kind == "tree" else info).encode())
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *args):
-        pass
-
-
-def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 @pytest.fixture
-def hub(copy, tmp_path, monkeypatch):
+def hub(copy, tmp_path):
     lock = {"models": {"vae": {"id": VAE, "revision": "v1"}}}
     copy.edit(copy.snapshot / "metadata.json", lambda metadata: metadata.update(model_lock=lock))
     for folder in ("small/snapshots/snapshot-00000005", "base/snapshots/snapshot-00233907"):
@@ -74,25 +23,10 @@ def hub(copy, tmp_path, monkeypatch):
     unwanted = ["small/checkpoint-00467813/ema.safetensors", "small/optimizer.pt", "diffusion_pytorch_model.bin"]
     unwanted = dict.fromkeys([*unwanted, "artifacts/qwen-truncated/tokenizer/tokenization.py"], b"unwanted")
 
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {RELEASE: contents(copy.root) | unwanted, VAE: contents(copy.root / "vae") | unwanted}
-    server.requests, server.status, server.in_transit = [], 200, lambda _, content: content
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    # What HF_ENDPOINT and its kin would set, had the client not been imported yet.
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    stop(server)
-
-
-def stop(server):
-    server.shutdown()
-    server.server_close()
+    files = {RELEASE: contents(copy.root) | unwanted, VAE: contents(copy.root / "vae") | unwanted}
+    with mock_hub(files, COMMITS, tmp_path / "cache") as server:
+        server.branches[VAE] = "v1"
+        yield server
 
 
 @pytest.mark.parametrize(("model", "asked", "step"), [("small", None, 1000), ("small", 5, 5), ("base", None, 233907)])
@@ -121,10 +55,6 @@ def test_the_cache_serves_when_the_hub_is_gone(hub, tmp_path):
     assert linked.weights.is_symlink()
     assert linked.digests == online.digests
     assert linked.load_tokenizer().eos_token_id is not None
-
-
-def flipped(content):
-    return content[:-3] + bytes([content[-3] ^ 1]) + content[-2:]
 
 
 FROZEN = ["artifacts/qwen-truncated/model.safetensors", "diffusion_pytorch_model.safetensors"]
@@ -172,3 +102,13 @@ def test_what_the_hub_lacks_is_named(hub):
     del hub.files[VAE]["diffusion_pytorch_model.safetensors"]
     with pytest.raises(ReleaseError, match="only safetensors"):
         open_release(ReleaseOptions())
+
+
+def test_licences_are_fetched_also_beside_weights_that_another_program_cached(hub):
+    card = b"---\nlicense: mit\n---\nA VAE."
+    hub.files[RELEASE] |= {"LICENSE": b"ours", "README.md": card, "artifacts/qwen-truncated/NOTICE.txt": b"Qwen's"}
+    hub.files[VAE] |= {"README.md": card, "license_check.py": b"unwanted"}
+    snapshot_download(VAE, revision=COMMITS[VAE], allow_patterns=["config.json", "*.safetensors"])
+    found = open_release(ReleaseOptions(vae_revision=COMMITS[VAE])).licences
+    wanted = {"release-LICENSE": b"ours", "encoder-NOTICE.txt": b"Qwen's", "vae-README.md": card}
+    assert {name: path.read_bytes() for name, path in found.items()} == wanted

@@ -1,6 +1,7 @@
 """The parts of a bundle, what shapes each, and the manifest that lists them."""
 
 import gc
+import shutil
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
@@ -19,6 +20,7 @@ from tsubu_export.graphs.sampler import LOOP
 from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
+from tsubu_export.release.files import file_digest
 from tsubu_export.verify.tolerance import choose_tolerance
 from tsubu_runtime import __version__
 from tsubu_runtime.bundle.contract import Stage
@@ -79,6 +81,8 @@ class Parts:
             "Running the PyTorch reference",
             partial(tables.write_probes, models, sizes, limits),
         )
+        terms = {name: file_digest(path) for name, path in release.licences.items()}
+        licences = self._part("licences", terms, None, partial(_copy_licences, release.licences))
         model = Model(
             name=release.name,
             snapshot=release.snapshot,
@@ -87,6 +91,7 @@ class Parts:
             source=provenance.describe(release),
             proof=self._proof.content,
             reading=self._reading,
+            licences=tuple(licences.files),
         )
         content: dict[str, Any] = text.content | constants.content | probes.content
         content |= {
@@ -170,6 +175,11 @@ def _write_proof(release: Release, report: Report, folder: Path) -> dict[str, An
 
 def _write_tolerance(models: Models, size: Size, report: Report, folder: Path) -> float:
     return choose_tolerance(models, size, report)
+
+
+def _copy_licences(licences: dict[str, Path], folder: Path) -> None:
+    for name, path in licences.items():
+        shutil.copyfile(path, folder / name)
 
 
 def _write_graph(stage: str, models: Models, dialect: Dialect, folder: Path) -> Stage:

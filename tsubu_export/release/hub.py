@@ -1,14 +1,17 @@
 """Fetches chosen files of a Hugging Face repository, or finds them in the hub's cache."""
 
-import os
+import contextlib
 import re
 from collections.abc import Callable
 from glob import escape
 from pathlib import Path
 
+import platformdirs
+
 from tsubu_export.errors import ReleaseError
-from tsubu_export.release.files import file_digest
+from tsubu_export.release.files import digest_of, file_digest
 from tsubu_export.release.integrity import check_hub_hash
+from tsubu_runtime.bundle.hub import disable_telemetry
 
 Chooser = Callable[[list[str]], list[str]]  # a repository's files -> those that are needed
 
@@ -34,15 +37,14 @@ def fetch(repository: str, revision: str | None, choose: Chooser, remedy: str, l
 
     `listing` says that the choice depends on what else the repository has, so a partial cache is the last resort.
     """
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    disable_telemetry()
     from huggingface_hub import HfApi, constants, snapshot_download
 
-    constants.HF_HUB_DISABLE_TELEMETRY = True  # the variable is read once, perhaps before this call
     cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     cached = cached_commit(cache, revision)
     if cached is not None and not _holds(cached, choose):
         cached = None
-    if cached is not None and cached.name == revision and not listing:
+    if cached is not None and cached.name == revision and not listing and _note(cached).exists():
         return cached
     try:
         info = HfApi().model_info(repository, revision=revision, timeout=20, files_metadata=True)
@@ -53,6 +55,9 @@ def fetch(repository: str, revision: str | None, choose: Chooser, remedy: str, l
             # A link names its own hash, and is checked whenever it is opened. Some file systems have none.
             if folder.name == info.sha and (expected := hashes.get(name)) and not (folder / name).is_symlink():
                 check_hub_hash(folder / name, file_digest(folder / name), expected)
+        with contextlib.suppress(OSError):
+            _note(folder).parent.mkdir(parents=True, exist_ok=True)
+            _note(folder).touch()
         return folder
     except ReleaseError:
         raise
@@ -60,6 +65,11 @@ def fetch(repository: str, revision: str | None, choose: Chooser, remedy: str, l
         if cached is None:
             raise ReleaseError(f"Can't fetch {repository}: {_cause(error, revision)}. {remedy}") from error
         return cached
+
+
+def _note(folder: Path) -> Path:
+    """Says that tsubu chose from that commit's whole listing. Another program's download leaves the licences out."""
+    return platformdirs.user_cache_path("tsubu") / "fetched" / digest_of(str(folder))
 
 
 def _holds(folder: Path, choose: Chooser) -> bool:

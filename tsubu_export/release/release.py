@@ -11,6 +11,7 @@ from tsubu_export.release import files, loading, metadata, sources
 from tsubu_export.release.binding import Binding, bind_file
 from tsubu_export.release.buckets import read_buckets, squarest
 from tsubu_export.release.integrity import check_hashes, check_hub_hashes
+from tsubu_export.release.licences import find_licences
 from tsubu_export.release.options import ReleaseOptions, Size
 from tsubu_export.release.reading import Reading
 from tsubu_runtime.process.paths import expand_home
@@ -40,6 +41,7 @@ class Release:
     weights: Path
     encoder_folder: Path
     vae_folder: Path
+    licences: dict[str, Path]
     findings: dict[str, Any] = field(compare=False)  # how the undocumented parts were read
 
     @property
@@ -80,6 +82,7 @@ class Release:
             "default_bucket": "{}x{}".format(*self.default_bucket),
             "vae": self.options.vae,
             "vae_revision": self.options.vae_revision,
+            "licences": list(self.licences),
             **self.findings,
             "digests": self.digests,
             "untrained": self.untrained,
@@ -153,6 +156,7 @@ def open_release(options: ReleaseOptions) -> Release:
         weights=weights,
         encoder_folder=encoder,
         vae_folder=vae.folder,
+        licences=find_licences(layout.root, encoder, vae.folder),
         findings={
             "vae_chosen": vae_reason,
             "parameters": sum(math.prod(shape) for name, shape in shapes.items() if name not in binding.ignored),

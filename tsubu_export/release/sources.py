@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.release import hub
+from tsubu_export.release import hub, licences
 from tsubu_export.release.options import MODELS, ReleaseOptions
 from tsubu_runtime.process.paths import expand_home
 
@@ -91,7 +91,7 @@ def fetch_vae(repository: str, revision: str | None) -> Place:
     def choose(files: list[str]) -> list[str]:
         if VAE_WEIGHTS not in files:
             raise ReleaseError(f"{repository} has no {VAE_WEIGHTS}, and only safetensors are read. Use --vae.")
-        return [VAE_CONFIG, VAE_WEIGHTS]
+        return [VAE_CONFIG, VAE_WEIGHTS, *licences.candidates(files)]
 
     folder = hub.fetch(repository, revision, choose, "Give --vae a downloaded copy of this VAE, or try --model demo.")
     return Place(folder, repository, folder.name)
@@ -167,6 +167,7 @@ def _needed(files: list[str], source: str, options: ReleaseOptions) -> list[str]
     required += [f"{ENCODER}/{ENCODER_CONFIG}", f"{ENCODER}/tokenizer/tokenizer_config.json"]
     if f"{ENCODER}/tokenizer/vocab.json" not in files:
         required.append(f"{ENCODER}/tokenizer/tokenizer.json")
+    required += licences.candidates(files) + licences.candidates(files, ENCODER)
     hashes = (f"{snapshot}/{INTEGRITY}", f"{ENCODER}/{INTEGRITY}")
     tokenizer = re.compile(rf"{ENCODER}/tokenizer/[^/]+\.(json|txt)")
     return sorted({*required, *(file for file in files if file in hashes or tokenizer.fullmatch(file))})
