@@ -248,13 +248,15 @@ class TensorRt:
 
     def __init__(self, gpu, bundle):
         self._real, self.gpu, self.capturable, self.restored = libraries.tensorrt(), gpu, True, []
-        plans, graphs = (next(t for t in bundle.manifest.targets if t.backend == name) for name in ("tensorrt", "cuda"))
+        self.loaded, graphs = [], next(target for target in bundle.manifest.targets if target.backend == "cuda")
         sizes = [(bucket.width, bucket.height) for bucket in bundle.manifest.buckets]
         self._sources = {
             bundle.stage(plans, stage).read_bytes(): (
                 bundle.stage(graphs, stage),
                 axis_ranges(stage, sizes, bundle.manifest.limits),
             )
+            for plans in bundle.manifest.targets
+            if plans.engine
             for stage in plans.stages
         }
 
@@ -262,7 +264,11 @@ class TensorRt:
         return getattr(self._real, name)
 
     def Runtime(self, logger):
-        return SimpleNamespace(deserialize_cuda_engine=lambda plan: self._engine(*self._sources[plan]))
+        return SimpleNamespace(deserialize_cuda_engine=self._deserialize)
+
+    def _deserialize(self, plan):
+        self.loaded.append(plan)
+        return self._engine(*self._sources[plan])
 
     def _engine(self, graph, profile):
         session = _open(graph)

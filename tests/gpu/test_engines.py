@@ -9,10 +9,10 @@ import pytest
 from tests.gpu.conftest import faking
 from tsubu_export.bundling import engines
 from tsubu_export.bundling.build import build
+from tsubu_export.graphs import SAMPLER_STAGES, STAGES
 from tsubu_runtime import BackendError
 from tsubu_runtime.backends import libraries
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import STAGES
 
 
 @pytest.fixture(autouse=True)
@@ -36,11 +36,12 @@ def test_every_stage_builds_and_a_rebuild_redoes_only_what_changed(options, prec
     target = bundle.manifest.targets[0]
     assert (target.backend, target.precision, target.verified_on) == ("tensorrt", precision, ())
     assert (target.engine.library, target.engine.gpu_arch) == ("TensorRT-RTX", "sm89")
-    assert all(bundle.stage(target, stage).stat().st_size > 100_000 for stage in STAGES)
+    assert all(bundle.stage(target, stage).stat().st_size > 100_000 for stage in STAGES if stage not in SAMPLER_STAGES)
     assert phases(chosen) == []
     if precision == "bf16":
         fewer = replace(chosen, release=replace(chosen.release, buckets=((160, 96),)))
-        assert phases(fewer) == [f"Building the {stage} engine for sm89" for stage in ("step", "decoder")]
+        shaped = ("start", "step", "update", "decoder")
+        assert phases(fewer) == [f"Building the {stage} engine for sm89" for stage in shaped]
 
 
 def test_a_failed_build_says_what_tensorrt_said(tmp_path, capfd):
