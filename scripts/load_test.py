@@ -5,7 +5,6 @@ import base64
 import http.client
 import io
 import json
-import multiprocessing
 import random
 import re
 import statistics
@@ -15,7 +14,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +29,6 @@ from tsubu_runtime.request.jobs import format_sizes, parse_size
 
 CLIENTS = 32
 QUEUE = 48  # a little less than the clients ask for at once, so that some are refused
-ROUNDING = 1.0  # a mean difference that is always taken for rounding, in 8-bit levels
 Body = dict[str, Any]
 
 
@@ -123,17 +121,6 @@ def difference(one: Image.Image, other: Image.Image) -> float:
     return float(np.abs(np.asarray(one, np.int16) - np.asarray(other, np.int16)).mean())
 
 
-def in_fp32(bundle: Path, job: Job) -> Image.Image:
-    """In another process: once ONNX Runtime is imported here, OpenVINO's calls slow down and flatter the server."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_on_cpu, bundle, job).result()
-
-
-def _on_cpu(bundle: Path, job: Job) -> Image.Image:
-    with Pipeline(bundle, "cpu") as exact:
-        return exact.run([job]).images[0]
-
-
 @dataclass(frozen=True)
 class Round:
     pictures: int
@@ -145,7 +132,7 @@ class Round:
     png_seconds: float
 
 
-def run_round(port: int, pipe: Pipeline, bundle: Path, bodies: Sequence[Body]) -> Round:
+def run_round(port: int, pipe: Pipeline, bodies: Sequence[Body]) -> Round:
     """Then makes the same pictures here at their fastest: sorted into full batches, so with other neighbours."""
     start = time.perf_counter()
     answers = send_all(port, bodies)
@@ -171,9 +158,7 @@ def run_round(port: int, pipe: Pipeline, bundle: Path, bodies: Sequence[Body]) -
     for job, expected in zip(jobs, images, strict=True):
         image = Image.open(io.BytesIO(base64.b64decode(served[job]["b64_json"])))
         worst = max(worst, found := difference(image, expected))
-        # Sampling magnifies the rounding of some pictures. Those may move as far as half precision is from FP32.
-        moved = found > ROUNDING and found > difference(expected, in_fp32(bundle, job))
-        if moved or (served[job]["seed"], image.info["parameters"]) != (job.seed, pipe.parameters(job)):
+        if found or (served[job]["seed"], image.info["parameters"]) != (job.seed, pipe.parameters(job)):
             faults.append(f"a wrong picture, {found:.2f} levels off, for {pipe.parameters(job)!r}")
     refused = sum(answer.status == 429 for answer in answers)
     return Round(len(jobs), refused, faults, worst, served_seconds, made - start, encoded - made)
@@ -207,12 +192,12 @@ def main() -> None:
     ):
         resident = psutil.Process(server.process.pid).memory_info
         # OpenVINO compiles or plans for each shape that it meets, and this much traffic meets nearly all of them.
-        warm_up = [run_round(server.port, pipe, args.bundle, mixed_requests(pipe, args.requests, args.steps, seed=2))]
+        warm_up = [run_round(server.port, pipe, mixed_requests(pipe, args.requests, args.steps, seed=2))]
         print("warmed up", file=sys.stderr)
         bodies = mixed_requests(pipe, args.requests, args.steps, seed=1)
         rounds, memory = [], [resident().rss]
         for index in range(args.rounds):
-            rounds.append(run_round(server.port, pipe, args.bundle, bodies[index :: args.rounds]))
+            rounds.append(run_round(server.port, pipe, bodies[index :: args.rounds]))
             memory.append(resident().rss)
         added = added_seconds(server.port, pipe, bodies[:60])
 
