@@ -86,9 +86,7 @@ def test_2000_mixed_requests_each_get_the_right_picture_or_429(tiny_bundle):
         Pipeline(tiny_bundle) as pipe,
         load_test.serving("--engines", tiny_bundle, "--max-queue", 40) as server,
     ):
-        result = load_test.run_round(
-            server.port, pipe, tiny_bundle, load_test.mixed_requests(pipe, 2000, steps=2, seed=1)
-        )
+        result = load_test.run_round(server.port, pipe, load_test.mixed_requests(pipe, 2000, steps=2, seed=1))
         api = Api(server.port)
         assert result.faults == []
         assert result.refused > 0

@@ -5,13 +5,13 @@ other's caches. Each is worth about a tenth of a step.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tsubu_runtime.backends import Arrays
+from tsubu_runtime.backends.openvino_compiler import Compiled, Compiler
 from tsubu_runtime.bundle.contract import Stage
 
 _FIXED_AXES = ("images", "rows", "prompts", "patches")
@@ -27,18 +27,10 @@ class _Layout(NamedTuple):
 
 
 class Step:
-    def __init__(
-        self,
-        model: Any,
-        stage: Stage,
-        compile_lanes: Callable[[Any, int], list[Any]],
-        weights: int,
-        patches: int,
-        threads: int,
-    ) -> None:
+    def __init__(self, model: Any, stage: Stage, compiler: Compiler, weights: int, patches: int) -> None:
         """`weights` is the model's size in bytes, and `patches` that of the bucket to be ready for."""
-        self._model, self._stage, self._compile, self._threads = model, stage, compile_lanes, threads
-        self._compiled: OrderedDict[_Layout, list[Any]] = OrderedDict()
+        self._model, self._stage, self._compiler = model, stage, compiler
+        self._compiled: OrderedDict[_Layout, Compiled] = OrderedDict()
         self._most = min(max(_KEPT_BYTES // weights, 4), 32)
         self._kept = 1  # so that this guess gives way when the first call wants another layout
         self._requests(_Layout((1, 1, 1, patches), _LANES))
@@ -47,7 +39,7 @@ class Step:
         pieces = _pieces(self._stage, inputs)
         sizes = self._stage.sizes({name: array.shape for name, array in pieces[0].items()})
         requests = self._requests(_Layout(tuple(sizes.get(axis, 1) for axis in _FIXED_AXES), min(len(pieces), _LANES)))
-        self._kept, at_once, results = self._most, min(len(requests), self._threads), []
+        self._kept, at_once, results = self._most, min(len(requests), self._compiler.threads), []
         try:
             for first in range(0, len(pieces), at_once):
                 results += infer(list(zip(requests, pieces[first : first + at_once], strict=False)))
@@ -60,17 +52,21 @@ class Step:
         if layout not in self._compiled:
             if len(self._compiled) >= self._kept:
                 self._compiled.popitem(last=False)
-            fixed: dict[Any, int] = dict(zip(_FIXED_AXES, layout.sizes, strict=True))
-            model = self._model.clone()
-            shapes = {port.any_name: port.get_partial_shape() for port in model.inputs}
-            for name, port in self._stage.inputs.items():
-                for position, axis in enumerate(port.axes):
-                    if axis in fixed:
-                        shapes[name][position] = fixed[axis]
-            model.reshape(shapes)
-            self._compiled[layout] = self._compile(model, layout.lanes)
+            self._compiled[layout] = self._compiler.recall(layout.lanes, layout.sizes) or self._compile(layout)
         self._compiled.move_to_end(layout)
-        return self._compiled[layout]
+        return self._compiled[layout].requests
+
+    def _compile(self, layout: _Layout) -> Compiled:
+        fixed: dict[Any, int] = dict(zip(_FIXED_AXES, layout.sizes, strict=True))
+        model = self._model.clone()
+        shapes = {port.any_name: port.get_partial_shape() for port in model.inputs}
+        for name, port in self._stage.inputs.items():
+            for position, axis in enumerate(port.axes):
+                if axis in fixed:
+                    shapes[name][position] = fixed[axis]
+        model.reshape(shapes)
+        # A lone row is rare, but the first-load check runs one in every bucket.
+        return self._compiler.compile(model, layout.lanes, layout.sizes, keep=layout.lanes > 1)
 
 
 def _pieces(stage: Stage, inputs: Arrays) -> list[Arrays]:

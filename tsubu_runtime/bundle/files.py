@@ -4,6 +4,7 @@ So none is mapped into memory, and what is read after the checksum was taken is 
 """
 
 import errno
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,10 @@ import xxhash
 from tsubu_runtime.bundle.manifest import File
 from tsubu_runtime.bundle.remedies import FOR_ERRNO, MEND
 from tsubu_runtime.errors import BundleError
+from tsubu_runtime.process import cache
 
 _BLOCK = 2**16
+_TICK_NANOSECONDS = 2 * 10**9
 
 
 class DamagedFile(BundleError):
@@ -26,20 +29,32 @@ class DamagedFile(BundleError):
 class CheckedFile:
     """A file as it was when its checksum held."""
 
-    def __init__(self, path: Path, expected: File) -> None:
+    def __init__(self, path: Path, expected: File, recall: bool = False) -> None:
+        """With `recall`, a large file that no one has written to since another process checked it is not read."""
         self.path = path
-        self.block_sums: list[int] = []
-        whole = xxhash.xxh3_128()
         with _reading(path):
             self._stamp = _stamp(path)
             if (size := path.stat().st_size) != expected.size:
                 raise DamagedFile(f"{path} is damaged: it has {size} bytes, not {expected.size}; {MEND}")
-            with path.open("rb") as stream:
-                while block := stream.read(_BLOCK):
-                    whole.update(block)
-                    self.block_sums.append(xxhash.xxh3_64_intdigest(block))
+        self._key, large = (self._stamp, expected.xxh3, _BLOCK), size >= cache.LEAST_BYTES
+        known = cache.fetch(self._key) if recall and large else None
+        self.was_read = known is None
+        # A write within the file system's tick of the last one would leave the stamp as it is.
+        settled = time.time_ns() - max(self._stamp[-2:]) > _TICK_NANOSECONDS
+        self.block_sums = np.frombuffer(bytes(known[0]), np.uint64) if known else self._hash(expected)
+        if self.was_read and large and settled and not self.touched():
+            cache.store(self._key, self.block_sums.tobytes)
+
+    def _hash(self, expected: File) -> np.ndarray:
+        whole, sums = xxhash.xxh3_128(), []
+        with _reading(self.path), self.path.open("rb") as stream:
+            while block := stream.read(_BLOCK):
+                whole.update(block)
+                sums.append(xxhash.xxh3_64_intdigest(block))
         if whole.hexdigest() != expected.xxh3:
-            raise DamagedFile(f"{path} is damaged: its checksum differs from the manifest's; {MEND}")
+            cache.forget(self._key)
+            raise DamagedFile(f"{self.path} is damaged: its checksum differs from the manifest's; {MEND}")
+        return np.array(sums, np.uint64)
 
     def touched(self) -> bool:
         try:
@@ -48,6 +63,7 @@ class CheckedFile:
             return True
 
     def changed(self) -> BundleError:
+        cache.forget(self._key)  # a disk can rot without a new stamp
         return BundleError(f"{self.path} has changed since it was opened; open the bundle again once it is whole")
 
 
@@ -67,7 +83,7 @@ class Reader:
             with _reading(self._file.path):
                 self._stream.seek(index * _BLOCK)
                 block = self._stream.read(_BLOCK)
-            if xxhash.xxh3_64_intdigest(block) != self._file.block_sums[index]:
+            if xxhash.xxh3_64_intdigest(block) != int(self._file.block_sums[index]):
                 raise self._file.changed()
             blocks.append(block[max(offset - index * _BLOCK, 0) : end - index * _BLOCK])
         return np.frombuffer(b"".join(blocks), dtype)

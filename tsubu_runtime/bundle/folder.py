@@ -15,7 +15,7 @@ import xxhash
 
 from tsubu_runtime.bundle import hub
 from tsubu_runtime.bundle.files import CheckedFile, DamagedFile, Reader
-from tsubu_runtime.bundle.manifest import MANIFEST, File, Manifest, Table, Target
+from tsubu_runtime.bundle.manifest import MANIFEST, File, Manifest, Size, Table, Target
 from tsubu_runtime.bundle.manifest_file import files_named, read_manifest
 from tsubu_runtime.bundle.remedies import MEND
 from tsubu_runtime.bundle.tokenizer import Tokenizer
@@ -65,6 +65,8 @@ class Bundle:
         self.address = f"hf://{self._hub.id}@{self._hub.commit}" if self._hub else self.name
         """What opens the same bundle in another process."""
         self.manifest: Manifest = manifest or self._intact(MANIFEST, lambda: read_manifest(self.folder))
+        self.expected_size: Size = self.manifest.buckets[0].width, self.manifest.buckets[0].height
+        """The bucket for a back end to get ready for as it loads."""
         self._checked: dict[str, CheckedFile] = {}
 
     @cached_property
@@ -79,12 +81,23 @@ class Bundle:
         return BundleError(f"{self.folder / MANIFEST} is damaged: {problem}; {MEND}")
 
     def file(self, name: str) -> Path:
+        return self._check(name, recall=False).path
+
+    def glance(self, names: Iterable[str]) -> None:
+        """For files of which only checked blocks or a checked copy get used: finds damage without always reading."""
+        for name in names:
+            self._check(name, recall=True)
+
+    def _check(self, name: str, recall: bool) -> CheckedFile:
         if name not in self.manifest.files:
             raise self.damaged(f"it has no checksum for {name}")
-        if name not in self._checked or self._checked[name].touched():
+        known = self._checked.get(name)
+        if known is None or known.touched() or not (recall or known.was_read):
             self.download([name])
-            self._checked[name] = self._intact(name, lambda: CheckedFile(self.folder / name, self.manifest.files[name]))
-        return self._checked[name].path
+            self._checked[name] = self._intact(
+                name, lambda: CheckedFile(self.folder / name, self.manifest.files[name], recall)
+            )
+        return self._checked[name]
 
     def check(self) -> list[str]:
         """Checks every file, or those of a hub's bundle that have been fetched, and names them."""
@@ -156,7 +169,7 @@ class Bundle:
         return look_up
 
     def _open(self, table: Table) -> tuple[Reader, np.dtype]:
-        self.file(table.file)
+        self.glance([table.file])
         dtype = np.dtype(_STORAGE[table.dtype])
         if table.offset % dtype.itemsize:
             raise self.damaged(f"a table in {table.file} is not aligned")

@@ -95,6 +95,7 @@ def run(
                 _report_truncation(_place(prompts_file, line), planned[0].prompt)
             yield from planned
 
+    bundle.expected_size = first.framing.width, first.framing.height
     with Pipeline(bundle, backend, threads) as pipe:
         console.errors.print(f"{engines} on {pipe.backend} ({pipe.precision}, {pipe.device}), seed {first.seed}")
         with Report(total, bundle.manifest.limits.max_batch, steps, verbose) as report:
