@@ -172,9 +172,9 @@ def test_format_1_says_what_it_lacks(tmp_path):
         contents.extractall(tmp_path, filter="data")
     with Pipeline(tmp_path / "bundle", "cpu") as pipe:
         seen = []
-        assert pipe("a fox", tolerance=0, callback=lambda done, _: seen.append(done)).evaluations == [55]
-        assert seen == list(range(1, 29))
+        assert pipe("a fox", num_inference_steps=4, callback=lambda done, _: seen.append(done)).evaluations == [7]
+        assert seen == [1, 2, 3, 4]
         with pytest.raises(RequestError, match="no error control; leave the tolerance out, or build"):
-            pipe("a fox", tolerance=0.01)
+            pipe("a fox", tolerance=0.01, **QUICK)
         with pytest.raises(RequestError, match="can only start at step 0"):
-            pipe.run([replace(pipe.plan("a fox")[0], first_step=1)])
+            pipe.run([replace(pipe.plan("a fox", num_inference_steps=2)[0], first_step=1)])

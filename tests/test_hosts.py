@@ -99,11 +99,11 @@ def test_threads_limits_onnx_runtime(tiny_bundle):
 def test_threads_limits_openvino_and_keeps_the_picture(tiny_bundle, monkeypatch):
     with Pipeline(tiny_bundle, "openvino") as pipe:
         wanted = pipe("a fox", **QUICK).images
-    compiled, real = [], openvino._compile
-    monkeypatch.setattr(openvino, "_compile", lambda *arguments: compiled.append(found := real(*arguments)) or found)
+    compiled, real = [], openvino.Compiler.compile
+    monkeypatch.setattr(openvino.Compiler, "compile", lambda *a, **k: compiled.append(found := real(*a, **k)) or found)
     with Pipeline(tiny_bundle, "openvino", threads=1) as pipe:
         assert np.array_equal(pipe("a fox", **QUICK).images, wanted)
-    models = [lanes[0].get_compiled_model() for lanes in compiled]
+    models = [each.requests[0].get_compiled_model() for each in compiled]
     assert len(models) >= 4 and {model.get_property("INFERENCE_NUM_THREADS") for model in models} == {1}
 
 

@@ -59,7 +59,8 @@ def _sample(models: Models, size: Size, picture: int, tolerance: float, bf16: bo
     def residual(state: Tensor, time: Tensor) -> Tensor:
         condition = dit.time_conditioner(time[None]) + context
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            return sampler.guide(*dit.denoise(state.expand(2, -1, -1, -1), condition, text, valid).chunk(2), _GUIDANCE)
+            positive, negative = dit.denoise(state.expand(2, -1, -1, -1), condition, text, valid).chunk(2)
+        return sampler.guide(positive, negative, _GUIDANCE)
 
     noise = torch.randn(1, *recipe.latent_shape(models, *size), generator=torch.Generator().manual_seed(picture))
     with recipe.bf16_on_any_processor() if bf16 else nullcontext():

@@ -2,6 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
@@ -81,6 +82,12 @@ class Backend(ABC):
     def workspace(self, tensors: Arrays) -> AbstractContextManager[Workspace]:
         """For one run of the loop. `tensors` has every input of its body that the body doesn't make."""
         return nullcontext(InMemory(self.run, self.bundle.manifest.stages, tensors))
+
+    def _load_side_by_side(self) -> None:
+        """The needed stages, starting with those that take longest."""
+        stages = sorted(self.bundle.manifest.needed_stages, key=lambda stage: stage not in ("encoder", "step"))
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(self._load, stages))
 
     @abstractmethod
     def _load(self, stage: str) -> None: ...

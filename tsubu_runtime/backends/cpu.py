@@ -20,8 +20,7 @@ class Cpu(Backend):
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         super().__init__(bundle, target, threads)
         self._sessions: dict[str, Any] = {}
-        for stage in bundle.manifest.needed_stages:
-            self._load(stage)
+        self._load_side_by_side()
         self._releasing = libraries.onnxruntime().RunOptions()
         self._releasing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 

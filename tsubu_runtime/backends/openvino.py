@@ -1,7 +1,6 @@
 """OpenVINO on the processor: the fast CPU path, in BF16 where the processor has it."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,8 +40,8 @@ class OpenVino(Backend):
         # larger one (see M_MMAP_THRESHOLD in mallopt(3)), which spares Small over a million page faults.
         np.empty(2**24, np.uint8)
         self._stages: dict[str, Callable[[Arrays], Arrays]] = {}
-        with _reporting("load"), ThreadPoolExecutor(self.threads) as pool:
-            list(pool.map(self._load, sorted(bundle.manifest.needed_stages, key=lambda stage: stage != "step")))
+        with _reporting("load"):
+            self._load_side_by_side()
 
     def _run(self, stage: str, inputs: Arrays) -> Arrays:
         with _reporting(f"run the {stage}"):
