@@ -102,5 +102,9 @@ def _losses(old: Manifest, new: Manifest, obstacles: Sequence[str | None]) -> li
             toolchain = f" on {target.engine.library} {target.engine.version}" if target.engine else ""
             losses.append(f"{target.label}{toolchain} ({obstacle or 'this build takes its place'})")
     losses += [f"the {name} (only a later tsubu can read it)" for name in old.skipped]
+    if new.limits.max_batch < old.limits.max_batch:
+        losses.append(f"batches of {old.limits.max_batch}")
+    if old.format == new.format and old.model.digests == new.model.digests and old.tolerance != new.tolerance:
+        losses.append(f"the default tolerance {old.tolerance:g} (it is now {new.tolerance:g})")
     sizes = {(bucket.width, bucket.height) for bucket in new.buckets}
     return losses + [f"{each.width}x{each.height}" for each in old.buckets if (each.width, each.height) not in sizes]
