@@ -11,6 +11,8 @@ from tsubu_runtime.cli import console
 
 
 def format_bytes(count: int) -> str:
+    if count < 2**20:
+        return f"{-(-count // 2**10)} KiB"
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
