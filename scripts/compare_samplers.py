@@ -28,7 +28,9 @@ def main() -> None:
 
         def latents(sampler: str, steps: int) -> np.ndarray:
             captions = [scene.caption for scene in SCENES]
-            output = pipe(captions, sampler=sampler, num_inference_steps=steps, seed=0, output_type="latent")
+            output = pipe(
+                captions, sampler=sampler, num_inference_steps=steps, seed=0, tolerance=0, output_type="latent"
+            )
             return output.images.reshape(len(captions), -1)
 
         converged = latents("heun", pipe.manifest.limits.max_steps)

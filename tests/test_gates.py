@@ -118,5 +118,5 @@ def test_the_first_load_runs_the_back_ends_own_loop(bundle_copy, tmp_path, monke
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(InMemory, "copy", forget_the_velocity)
-    with pytest.raises(BackendError, match=r"pipeline stage is wrong.*batch 3"):
+    with pytest.raises(BackendError, match=r"pipeline stage is wrong.*batch 4"):
         Pipeline(bundle_copy, "cpu")

@@ -63,7 +63,7 @@ def test_the_text_reads_back_as_the_same_request(tiny_bundle, prompt):
     manifest = bundle.manifest.model_copy(update={"model": bundle.manifest.model.model_copy(update={"name": name})})
     for negative in TRICKY:
         (job,) = plan(prompt, negative, seed=1)
-        *texts, settings = read_back(png.parameters(job, manifest))
+        *texts, settings = read_back(png.parameters(job, manifest, "cpu", "fp32"))
         (again,) = plan(*texts)
         assert (again.prompt, again.negative_prompt) == (job.prompt, job.negative_prompt)
         assert (settings["Steps"], settings["Seed"], settings["Model"]) == ("28", "1", 'mine, Seed: 3 "x"')

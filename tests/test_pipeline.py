@@ -165,12 +165,13 @@ def test_the_third_of_four_can_be_made_again_from_its_png(exact):
     assert b"iTXtparameters\0\0" in stream.getvalue()
     prompt, negative, settings = Image.open(stream).text["parameters"].split("\n")
     pattern = (
-        r"Steps: 3, Sampler: Heun, CFG scale: 4.0, Seed: (\d+), Size: 160x96, Model hash: [0-9a-f]{10}, Model: small"
+        r"Steps: 3, Sampler: Heun, CFG scale: 4.0, Seed: (\d+), Size: 160x96, Model hash: [0-9a-f]{10}, Model: small, "
+        r"Snapshot: 1000, Backend: cpu, Precision: fp32, Tolerance: 0.01"
     )
     seed = int(re.fullmatch(pattern, settings)[1])
     assert (prompt, negative, seed) == ("un café 富士山", "Negative prompt: a sea", output.seeds[0] + 2)
     again = exact(prompt, "a sea", seed=seed, num_inference_steps=3, width=160, height=96).images[0]
-    assert np.abs(np.asarray(again, int) - np.asarray(Image.open(stream), int)).max() <= 1
+    assert np.array_equal(again, Image.open(stream))
 
 
 def test_truncation_is_reported(exact, caplog):
