@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from scripts.demo.pictures import SCENES
-from tsubu_export.graphs import schedules
 from tsubu_runtime import Pipeline
 
 STEPS = {
@@ -24,6 +23,7 @@ def main() -> None:
     parser.add_argument("plot", type=Path)
     options = parser.parse_args()
 
+    costs: dict[tuple[str, int], int] = {}
     with Pipeline(options.bundle, "cpu") as pipe:  # FP32, so that only the sampler differs
 
         def latents(sampler: str, steps: int) -> np.ndarray:
@@ -31,6 +31,7 @@ def main() -> None:
             output = pipe(
                 captions, sampler=sampler, num_inference_steps=steps, seed=0, tolerance=0, output_type="latent"
             )
+            costs[sampler, steps] = output.evaluations[0]
             return output.images.reshape(len(captions), -1)
 
         converged = latents("heun", pipe.manifest.limits.max_steps)
@@ -43,7 +44,7 @@ def main() -> None:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, counts in STEPS.items():
-        evaluations = [len(schedules.schedule(name, steps)) - 1 for steps in counts]
+        evaluations = [costs[name, steps] for steps in counts]
         means = [distances[name, steps].mean() for steps in counts]
         axes.loglog(evaluations, means, marker="o", markersize=4, label=name)
         for steps, cost, mean in zip(counts, evaluations, means, strict=True):
