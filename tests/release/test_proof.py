@@ -14,7 +14,7 @@ from tests.release import storings
 from tsubu_export.bundling import provenance
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.errors import ReleaseError
-from tsubu_export.proof import examination
+from tsubu_export.proof import examination, search, verdict
 from tsubu_export.proof.verdict import prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import ReleaseOptions, open_release
@@ -34,22 +34,31 @@ def right_pictures():
     return pictures(open_release(ReleaseOptions("demo")))
 
 
+@pytest.fixture
+def as_a_large_model(monkeypatch):
+    """The demo gets the real models' tests and limits, and as many rows before a fruitless search gives up."""
+    monkeypatch.setattr(examination, "SMALL_ROW", 0)
+    monkeypatch.setattr(search, "PATIENCE", search.PATIENCE / 125)  # a glance at Small is 125 times the work
+
+
 def store(demo, changes):
     demo.edit(demo.snapshot / "metadata.json", lambda metadata: metadata.pop("model_spec"))
     demo.edit(demo.weights, lambda tensors: [change(tensors) for change in changes])
 
 
 @pytest.mark.parametrize("way", storings.READABLE)
-def test_another_way_gives_the_right_picture(demo, right_pictures, way, monkeypatch):
-    if not way.startswith("one ") and list(storings.READABLE).index(way) % 3:  # most get only a large model's search
-        monkeypatch.setattr(examination, "SMALL_ROW", 0)
+def test_another_way_gives_the_right_picture(demo, right_pictures, way, request):
+    if way not in storings.NEED_A_SMALL_MODEL:
+        request.getfixturevalue("as_a_large_model")
     store(demo, storings.READABLE[way])
     release = demo.open()
     assert np.abs(pictures(release.read_as(prove(release).reading)) - right_pictures).max() <= 1
 
 
 @pytest.mark.parametrize("way", storings.UNREADABLE)
-def test_a_way_outside_the_rivals_is_refused(demo, way):
+def test_a_way_outside_the_rivals_is_refused(demo, way, request):
+    if way not in storings.NEED_A_SMALL_MODEL:
+        request.getfixturevalue("as_a_large_model")
     store(demo, storings.UNREADABLE[way])
     with pytest.raises(ReleaseError, match=r"DiT.*(loss|too many readings)"):
         prove(demo.open())
@@ -69,12 +78,12 @@ def test_a_wrong_key_map_is_overruled(demo):
     assert prove(release).reading.names == demo.open().reading.names
 
 
-def test_typed_buckets_overrule_a_list_that_was_misread(demo):
+def test_typed_buckets_overrule_a_list_that_was_misread(demo, as_a_large_model):
     demo.edit(demo.snapshot / "metadata.json", lambda metadata: metadata.update(buckets=[[256, 256]]))
     assert prove(demo.open(buckets=((128, 128),))).evidence["loss"] < 0.2
 
 
-def test_the_rounding_of_the_size_scalars_is_found(demo):
+def test_the_rounding_of_the_size_scalars_is_found(demo, as_a_large_model):
     """The first layer is refitted, so that BF16 scalars give what the true ones gave, and those give noise."""
 
     def features(rounding):
@@ -101,6 +110,18 @@ def other_embeddings(demo):
     demo.edit(demo.encoder / "model.safetensors", storings.each("embed_tokens.weight", storings.shuffled))
 
 
+def gate_for_up(demo):
+    demo.edit(demo.encoder / "model.safetensors", storings.trade("gate_proj", "up_proj"))
+
+
+def wider_latents(demo):
+    demo.edit(demo.root / "vae/config.json", lambda vae: vae.update(latents_std=[1.3 * x for x in vae["latents_std"]]))
+
+
+def first_block_by_head(demo):
+    store(demo, storings.READABLE["one block by head"])
+
+
 def unknown_end_token(demo):
     demo.edit(demo.encoder / "tokenizer/tokenizer_config.json", lambda config: config.update(eos_token="<|im_end|>"))
 
@@ -125,19 +146,60 @@ def vae_with_other_latents(demo):
     [
         (zero_second_half, "The text encoder tensor .* is all zeros"),
         (other_embeddings, "The text doesn't guide the DiT: .*text encoder"),
-        (random_vae, r"The VAE in .* doesn't give back the pictures that it encodes \(\d+\.\d dB"),
+        (random_vae, r"The VAE doesn't give back the pictures that it encodes \(\d+\.\d dB"),
         (vae_with_other_latents, r"the loss is [\d.]+ as the names have it.* not the VAE that it was trained with"),
+        (gate_for_up, "The text encoder doesn't fit the DiT. Exchanging every mlp.gate_proj and mlp.up_proj"),
+        (wider_latents, "No reading of the DiT holds up.* not the VAE that it was trained with"),
+        (first_block_by_head, "Leaving out input_blocks.0.self_attention moves"),
         (unknown_end_token, r"The tokenizer .* has ids up to \d+, and the text encoder has"),
     ],
 )
-def test_a_wrong_part_is_named_and_nothing_is_published(demo, tmp_path, spoil, message):
+def test_a_wrong_part_is_named_and_nothing_is_published(demo, as_a_large_model, tmp_path, spoil, message):
     spoil(demo)
     with pytest.raises(ReleaseError, match=message):
         build(BuildOptions(ReleaseOptions("demo", str(demo.root)), tmp_path / "out"))
     assert not (tmp_path / "out/manifest.json").exists()
 
 
-def test_a_model_that_ignores_its_captions_is_refused(demo):
+def circle_for_square(demo):
+    def exchange(tokenizer):
+        ids = tokenizer["model"]["vocab"]
+        ids["Ġcircle"], ids["Ġsquare"] = ids["Ġsquare"], ids["Ġcircle"]
+
+    demo.edit(demo.encoder / "tokenizer/tokenizer.json", exchange)
+
+
+def shuffled_decoder_layer(demo):
+    demo.edit(demo.root / VAE_WEIGHTS, storings.each("decoder.up_blocks.1.resnets.1.conv1.weight", storings.shuffled))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (circle_for_square, "The text encoder doesn't fit the DiT. Writing .* or tokenizer"),
+        (shuffled_decoder_layer, "The parts of the VAE's decoder don't fit together.*up_blocks.1.resnets.1"),
+    ],
+)
+def test_a_small_model_has_its_words_and_its_decoder_tested(demo, spoil, message):
+    spoil(demo)
+    with pytest.raises(ReleaseError, match=message):
+        prove(demo.open())
+
+
+def test_the_best_reading_can_be_taken_after_a_refusal(demo, as_a_large_model, right_pictures, monkeypatch, caplog):
+    monkeypatch.setattr(verdict, "LEAST_PAIRS", verdict.PAIRS + 1)  # so the refusal is a false one
+    store(demo, [storings.VALUE_FIRST])
+    with pytest.raises(ReleaseError, match=r"the best reading \(the DiT's key and value rows .*--allow-unproven"):
+        prove(demo.open())
+    release = demo.open(allow_unproven=True)
+    proof = prove(release)
+    proof.report()
+    assert proof.evidence["status"] == "unproven" and proof.evidence["reason"] in caplog.text
+    assert str(demo.root) not in str(proof.evidence)
+    assert np.abs(pictures(release.read_as(proof.reading)) - right_pictures).max() <= 1
+
+
+def test_a_model_that_ignores_its_captions_is_refused(demo, as_a_large_model):
     """Every caption gets the encoding of the empty one, under which the DiT still denoises."""
     empty = Models(demo.open()).empty_hidden[0, 0]
 
@@ -153,7 +215,7 @@ def test_a_model_that_ignores_its_captions_is_refused(demo):
         prove(demo.open())
 
 
-def test_the_build_reports_keeps_and_reuses_what_it_found(demo, demo_bundle, tmp_path, caplog):
+def test_the_build_reports_keeps_and_reuses_what_it_found(demo, demo_bundle, as_a_large_model, tmp_path, caplog):
     store(demo, [storings.BY_HEAD])
     options, phases = BuildOptions(ReleaseOptions("demo", str(demo.root)), tmp_path / "out", "cpu"), []
     manifest = build(options)

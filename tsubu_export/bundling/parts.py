@@ -47,7 +47,8 @@ class Parts:
         self._files: dict[str, File] = {}
         self._contracts: dict[str, Stage] = {}
         self._libraries = {name: version(name) for name in _LIBRARIES}
-        inputs = [_weights(release), release.binding.open_roles, release.buckets, release.options.allow_untrained]
+        waivers = [release.options.allow_untrained, release.options.allow_unproven]
+        inputs = [_weights(release), release.binding.open_roles, release.buckets, *waivers]
         self._proof = self._part("proof", inputs, None, partial(_write_proof, release, report))
         (self._reading,) = self._proof.files
         proof = Proof(provenance.load_reading(store.folder / self._reading), self._proof.content)

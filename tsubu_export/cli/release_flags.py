@@ -37,6 +37,9 @@ class ReleaseFlags:
     allow_untrained: Annotated[
         bool, typer.Option("--allow-untrained", help="Skip the proof that the weights are read rightly.")
     ] = False
+    allow_unproven: Annotated[
+        bool, typer.Option("--allow-unproven", help="Take the best reading of the weights even if the proof fails.")
+    ] = False
 
     def options(self) -> "ReleaseOptions":
         """This imports PyTorch."""

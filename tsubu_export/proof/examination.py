@@ -1,16 +1,18 @@
 """The training loss of any reading of a release, on drawn pictures."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tsubu_export.model.dit import DiT
 from tsubu_export.proof.pictures import Scene, draw
+from tsubu_export.proof.rows import Pictures, Row
+from tsubu_export.proof.surgery import slot
 from tsubu_export.reference import recipe
 from tsubu_export.reference.models import Models
 from tsubu_export.reference.sampler import velocity
@@ -20,48 +22,9 @@ from tsubu_export.release.reading import Reading
 from tsubu_runtime.bundle.manifest import PATCH
 from tsubu_runtime.request.framing import Framing
 
-SCENES = (
-    Scene("red", "circle", "white"),
-    Scene("yellow", "triangle", "blue"),
-    Scene("green", "square", "black"),
-    Scene("blue", "circle", "yellow"),
-    Scene("white", "triangle", "red"),
-    Scene("black", "square", "green"),
-)
-"""No colour has the same place twice, so a model needs no more than colours to tell the captions apart."""
 SMALL_ROW = 1e9
 """Tokens times parameters. The demo has 4e7, and Small 2e10."""
 _TOKENS_AT_ONCE = 1024
-
-
-@dataclass(frozen=True)
-class Row:
-    """One evaluation of the DiT. Its noise depends only on the picture and the time."""
-
-    picture: int
-    time: float
-    caption: int
-
-
-TIMES = (0.3, 0.7, 0.1, 0.5, 0.9)
-ROWS = tuple(Row(n % len(SCENES), TIMES[n % len(TIMES)], n % len(SCENES)) for n in range(3 * len(TIMES)))
-"""Each time with three pictures, under their own captions."""
-
-
-@dataclass(frozen=True)
-class Pictures:
-    framing: Framing
-    pixels: Tensor  # [B, 3, H, W] in [-1, 1]
-    latents: Tensor  # [B, 32, H/16, W/16], normalised
-
-    @property
-    def tokens(self) -> int:
-        return self.latents[0, 0].numel() // 4
-
-    @property
-    def glance(self) -> int:
-        """The fewest rows that say something."""
-        return min(max(1, 64 // self.tokens), 4)
 
 
 class Examination:
@@ -70,80 +33,81 @@ class Examination:
     def __init__(self, models: Models) -> None:
         release = models.release
         self._models, self._bf16 = models, recipe.has_bf16()
-        models.vae.to(memory_format=torch.channels_last)  # a third faster
+        self.vae = models.vae.to(memory_format=torch.channels_last)  # a third faster
         dtype = torch.bfloat16 if self._bf16 else torch.float32
         self._stored = loading.read_dit(release.weights, release.reading.names.values(), dtype)
         with torch.device("meta"):
-            self._dit = DiT(release.spec).requires_grad_(False)
-        self._like = self._dit.state_dict()
-        self.shapes = {role: tensor.shape for role, tensor in self._like.items()}
-        self._slots = {role: self._slot(role) for role in self._like}
-        self._hidden, self._valid = recipe.encode_prompts(models, [scene.caption for scene in SCENES], bf16=False)
-        self._parameters = sum(tensor.numel() for tensor in self._like.values())
-        self.is_small = self._parameters * math.prod(release.default_bucket) / PATCH**2 < SMALL_ROW
-        self.work = 0
-        """Tokens evaluated so far, times parameters."""
+            self.dit = DiT(release.spec).requires_grad_(False)
+        self._like = self.dit.state_dict()
+        self._slots = {role: slot(self.dit, role) for role in self._like}
+        self._size_rounding = release.reading.size_rounding
+        self.parameters = sum(tensor.numel() for tensor in self._like.values())
+        self.is_small = self.parameters * math.prod(release.default_bucket) / PATCH**2 < SMALL_ROW
+        self._bf16_text = self._bf16 and not self.is_small  # rounding would blur a small model's finer tests
+        self.encoder = models.encoder if self._bf16_text else models.fp32_encoder
+        self._encoded: dict[str, Tensor] = {}
 
-    def draw(self, size: Size, count: int = len(SCENES)) -> Pictures:
+    def draw(self, size: Size, scenes: tuple[Scene, ...]) -> Pictures:
         models, rng = self._models, np.random.default_rng(0)
-        drawn = np.stack([draw(scene, *size, rng, spread=0.5) for scene in SCENES[:count]])
+        drawn = np.stack([draw(scene, *size, rng, spread=0.5) for scene in scenes])
         pixels = torch.from_numpy(2 * drawn - 1).float().permute(0, 3, 1, 2)
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
-            raw = torch.cat([models.vae.encode(one).latent_dist.mean.float() for one in pixels.split(1)])
+        with self._autocast():
+            raw = torch.cat([self.vae.encode(one).latent_dist.mean.float() for one in pixels.split(1)])
         latents = (raw - models.latents_mean.view(-1, 1, 1)) / models.latents_std.view(-1, 1, 1)
-        return Pictures(Framing(*size, *size), pixels, latents)
+        return Pictures(scenes, Framing(*size, *size), pixels, latents)
 
-    def round_trip(self, pictures: Pictures) -> float:
-        """The PSNR of the first picture after decoding."""
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
-            decoded = self._models.decode(pictures.latents[:1])
-        error = decoded.clamp(0, 1).permute(0, 3, 1, 2) - (pictures.pixels[:1] + 1) / 2
-        return float(-10 * error.square().mean().log10().nan_to_num(0))
+    def decoding_errors(self, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
+        """[rows, values]: each row's picture after the VAE less the one that was drawn, on a scale of 0 to 1."""
+        chosen = [row.picture for row in rows]
+        with self._autocast():
+            decoded = self._models.decode(pictures.latents[chosen]).nan_to_num(0).clamp(0, 1)
+        return (decoded.permute(0, 3, 1, 2) - (pictures.pixels[chosen] + 1) / 2).flatten(1)
 
-    def losses(self, reading: Reading | None, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
-        return self.errors(reading, pictures, rows).square().mean(1)
+    def load(self, reading: Reading) -> None:
+        """Fills `dit`."""
+        self._size_rounding = reading.size_rounding
+        for role, tensor in reading.parameters(self._stored, self._like).items():
+            parameters, name = self._slots[role]
+            parameters[name] = tensor
 
-    def errors(self, reading: Reading | None, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
-        """[rows, values]: the velocity less the true one. With no reading, for a residual of zero."""
-        if reading:
-            for role, tensor in reading.parameters(self._stored, self._like).items():
-                parameters, name = self._slots[role]
-                parameters[name] = tensor
+    def losses(self, reading: Reading, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
+        self.load(reading)
+        return self.errors(pictures, rows).square().mean(1)
+
+    def losses_with_no_network(self, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
+        state, time, target = _noised(pictures, rows)
+        return (self._velocity(state, time, torch.zeros_like(state)) - target).flatten(1).square().mean(1)
+
+    def errors(self, pictures: Pictures, rows: Sequence[Row], encode_afresh: bool = False) -> Tensor:
+        """[rows, values]: the loaded DiT's velocity less the true one."""
+        encoded = {} if encode_afresh else self._encoded
+        if new := sorted({row.caption for row in rows} - encoded.keys()):
+            hidden, valid = recipe.encode_prompts(self._models, new, self._bf16_text)
+            encoded |= {caption: hidden[at, valid[at]].float() for at, caption in enumerate(new)}
         count = max(1, _TOKENS_AT_ONCE // pictures.tokens)
         batches = [rows[start : start + count] for start in range(0, len(rows), count)]
-        return torch.cat([self._errors(reading, pictures, batch) for batch in batches]).nan_to_num(1e4).clamp(-1e4, 1e4)
+        errors = [self._errors(pictures, batch, [encoded[row.caption] for row in batch]) for batch in batches]
+        return torch.cat(errors).nan_to_num(1e4).clamp(-1e4, 1e4)
 
-    def _errors(self, reading: Reading | None, pictures: Pictures, rows: Sequence[Row]) -> Tensor:
-        data, time = pictures.latents[[row.picture for row in rows]], torch.tensor([row.time for row in rows])
-        generators = [torch.Generator().manual_seed(1000 * row.picture + round(100 * row.time)) for row in rows]
-        noise = torch.stack([torch.randn(data.shape[1:], generator=generator) for generator in generators])
-        state = noise.lerp(data, time.view(-1, 1, 1, 1))
-        residual = torch.zeros_like(state)
-        if reading:
-            self.work += len(rows) * pictures.tokens * self._parameters
-            captions = [row.caption for row in rows]
-            scalars = torch.from_numpy(replace(pictures.framing, rounding=reading.size_rounding).scalars())
-            with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
-                text = self._hidden[captions], self._valid[captions]
-                residual = self._dit(state, time, *text, scalars.expand(len(rows), -1)).float()
-        found = velocity(state, time.view(-1, 1, 1, 1), residual, self._models.boundary_mean.view(-1, 1, 1))
-        return (found - (data - noise)).flatten(1)
+    def _errors(self, pictures: Pictures, rows: Sequence[Row], texts: list[Tensor]) -> Tensor:
+        state, time, target = _noised(pictures, rows)
+        hidden = pad_sequence(texts, batch_first=True)
+        valid = torch.arange(hidden.shape[1]) < torch.tensor([[len(text)] for text in texts])
+        scalars = torch.from_numpy(replace(pictures.framing, rounding=self._size_rounding).scalars())
+        with self._autocast():
+            residual = self.dit(state, time, hidden, valid, scalars.expand(len(rows), -1)).float()
+        return (self._velocity(state, time, residual) - target).flatten(1)
 
-    def branches(self) -> list[str]:
-        """The parts whose output is added to something."""
-        ends = ("attention", "feed_forward", "global_mlp", "time_conditioner", "micro_conditioner")
-        return [name for name, _ in self._dit.named_modules() if name.endswith(ends)]
+    def _velocity(self, state: Tensor, time: Tensor, residual: Tensor) -> Tensor:
+        return velocity(state, time.view(-1, 1, 1, 1), residual, self._models.boundary_mean.view(-1, 1, 1))
 
-    @contextmanager
-    def without(self, branches: Sequence[str]) -> Iterator[None]:
-        hooks = [self._dit.get_submodule(name).register_forward_hook(lambda *call: call[2] * 0) for name in branches]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", torch.bfloat16, enabled=self._bf16)
 
-    def _slot(self, role: str) -> tuple[dict, str]:
-        """Where a parameter is kept. `load_state_dict` would take longer than a small model's evaluation."""
-        module, _, name = role.rpartition(".")
-        return self._dit.get_submodule(module)._parameters, name
+
+def _noised(pictures: Pictures, rows: Sequence[Row]) -> tuple[Tensor, Tensor, Tensor]:
+    """The state, the time and the true velocity."""
+    data, time = pictures.latents[[row.picture for row in rows]], torch.tensor([row.time for row in rows])
+    generators = [torch.Generator().manual_seed(row.seed) for row in rows]
+    noise = torch.stack([torch.randn(data.shape[1:], generator=generator) for generator in generators])
+    return noise.lerp(data, time.view(-1, 1, 1, 1)), time, data - noise

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tsubu_export.proof import rivals
-from tsubu_export.proof.examination import ROWS, TIMES, Examination, Pictures
+from tsubu_export.proof.examination import Examination
 from tsubu_export.proof.questions import Answer, Question, Rows
+from tsubu_export.proof.rows import TIMES, Pictures
 from tsubu_export.release import Release
 from tsubu_export.release.reading import Reading
 
@@ -16,10 +17,13 @@ MARGIN = -math.log(0.97)
 """Where nothing speaks against a rival, it is clearly better when it lowers the losses' geometric mean by 3%."""
 WIDE_MARGIN = -math.log(0.9)
 """Where the card or the names do. An arbitrary shift in the conditioning can gain a few percent by chance."""
+_CONVINCING = -math.log(0.75)
+"""What a large model has to gain by contradicting the card. Its few rows can't tell less from a hidden fault."""
 MOST_LOSS, MOST_LOSS_AFTER_A_SEARCH, MOST_LOSS_AT_ONE_TIME = 0.7, 0.55, 1.15
 """As shares of the loss with no network."""
-_PATIENCE = 2e13
-"""The work after which a search that has found nothing gives up: about 900 evaluations of Small."""
+ROWS = 3 * len(TIMES)
+PATIENCE = 2e13
+"""The rows times tokens times parameters after which a search that has found nothing gives up: 900 rows of Small."""
 _MOST_FRUITLESS_DEPARTURES = 3
 _FRESH_STARTS = 5
 
@@ -33,10 +37,15 @@ def score(losses: Tensor) -> float:
     return float(losses.log().mean())
 
 
+def _is_unstated_layout(question: Question) -> bool:
+    return isinstance(question, Rows) and not question.stated
+
+
 class Search:
     def __init__(self, release: Release, examination: Examination, pictures: Pictures) -> None:
         self._release, self._examination, self._pictures = release, examination, pictures
-        self.unaided = examination.losses(None, pictures, ROWS)
+        self.rows = pictures.rows(ROWS)
+        self.unaided = examination.losses_with_no_network(pictures, self.rows)
         """The losses with no network."""
         self._general = rivals.for_the_model(release.spec)
         # A small model leaves time to question each block on its own.
@@ -49,7 +58,9 @@ class Search:
 
     def best(self) -> Departures:
         start = self._descend(PLAIN, self._general, lambda rival: not self._against_the_names(rival))
-        best = self._descend(start, self._questions)
+        # The card says nothing on the fused rows, so they are the likeliest to differ. They are few, too.
+        mended = self._descend(start, [question for question in self._general if _is_unstated_layout(question)])
+        best = self._descend(mended if self._denoises(mended, MOST_LOSS_AFTER_A_SEARCH) else start, self._questions)
         # Of two faults, mending one may gain less than a change that only quietens the network.
         for rival in self._ranked(self._rivals(start, self._general), self._pictures.glance)[:_FRESH_STARTS]:
             if not self.works(best):
@@ -64,9 +75,25 @@ class Search:
         """
         if not self._denoises(held, MOST_LOSS_AFTER_A_SEARCH if held else MOST_LOSS):
             return False
+        if not self._examination.is_small and any(gain < _CONVINCING for gain in self._gains_against_the_card(held)):
+            return False
         return not self._against_the_names(held) or not self._better(
             held, self._rivals(held, self._general), lambda _: 0.0, 1.5 * MARGIN
         )
+
+    def near_ties(self, held: Departures, since: Departures) -> list[Departures]:
+        """The rivals that a glance doesn't rule out, the most promising first.
+
+        `since` differs from `held` by near ties only, so the questions that were clear there need no second glance.
+        """
+
+        def near(reading: Departures, questions: Sequence[Question]) -> list[Departures]:
+            scores = {each: score(self.losses(each, glance)) for each in self._rivals(reading, questions)}
+            limit = score(self.losses(reading, glance)) + MARGIN
+            return sorted((each for each in scores if scores[each] < limit), key=scores.__getitem__)
+
+        glance = self._pictures.glance
+        return near(held, [question for question in self._questions if near(since, [question])])
 
     def reading(self, departures: Departures) -> Reading:
         reading = self._release.reading
@@ -77,11 +104,15 @@ class Search:
     def describe(self, departures: Departures) -> list[str]:
         return [question.describe(answer) for question, answer in self._in_order(departures)]
 
-    def losses(self, departures: Departures, count: int = len(ROWS)) -> Tensor:
+    def undone(self, held: Departures) -> dict[str, Reading]:
+        """For each departure's description, the reading without it."""
+        return {self.describe(frozenset([each]))[0]: self.reading(held - {each}) for each in self._in_order(held)}
+
+    def losses(self, departures: Departures, count: int = ROWS) -> Tensor:
         """Of the first `count` rows."""
         known = self._losses.get(departures, torch.empty(0))
         if len(known) < count:
-            more = self._examination.losses(self.reading(departures), self._pictures, ROWS[len(known) : count])
+            more = self._examination.losses(self.reading(departures), self._pictures, self.rows[len(known) : count])
             known = self._losses[departures] = torch.cat([known, more])
         return known[:count]
 
@@ -101,14 +132,19 @@ class Search:
     ) -> list[Departures]:
         """The best rival, if it beats `held`. Most are hopeless, which a glance shows, so it goes in rounds."""
         contenders = list(rivals)
-        for count, places, doubt in ((self._pictures.glance, 8, 0.7), (5, 3, 0.3), (len(ROWS), 1, 0)):
+        for count, places, doubt in ((self._pictures.glance, 8, 0.7), (5, 3, 0.3), (ROWS, 1, 0)):
             costs = {each: score(self.losses(each, count)) + (1 - doubt) * price(each) for each in [held, *contenders]}
             ahead = [each for each in contenders if costs[each] < costs[held] - by + doubt * MARGIN / 2]
             contenders = sorted(ahead, key=costs.__getitem__)[:places]
         return contenders
 
+    def _gains_against_the_card(self, held: Departures) -> list[float]:
+        others = [held - {(question, answer)} for question, answer in held if question.stated]
+        return [score(self.losses(other)) - score(self.losses(held)) for other in others]
+
     def _is_hopeless(self, held: Departures) -> bool:
-        spent = self._examination.work > _PATIENCE or len(self._against_the_names(held)) > _MOST_FRUITLESS_DEPARTURES
+        work = sum(map(len, self._losses.values())) * self._pictures.tokens * self._examination.parameters
+        spent = work > PATIENCE or len(self._against_the_names(held)) > _MOST_FRUITLESS_DEPARTURES
         return spent and not self._denoises(held, MOST_LOSS)
 
     def _denoises(self, held: Departures, most: float) -> bool:
@@ -129,13 +165,12 @@ class Search:
     def _ranked(self, contenders: Iterable[Departures], count: int) -> list[Departures]:
         return sorted(contenders, key=lambda departures: self._cost(departures, count))
 
-    def _cost(self, departures: Departures, count: int = len(ROWS)) -> float:
+    def _cost(self, departures: Departures, count: int = ROWS) -> float:
         return score(self.losses(departures, count)) + self._price(departures)
 
     def _price(self, departures: Departures) -> float:
         return sum(
-            MARGIN * question.changes(answer)
-            + (0 if isinstance(question, Rows) and not question.stated else WIDE_MARGIN - MARGIN)
+            MARGIN * question.changes(answer) + (0 if _is_unstated_layout(question) else WIDE_MARGIN - MARGIN)
             for question, answer in self._against_the_names(departures)
         )
 

@@ -5,34 +5,34 @@ The real models have never met these limits, so each lies far from what a traine
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
-from tsubu_export.proof.examination import ROWS, SCENES, TIMES, Examination, Row
-from tsubu_export.proof.fit import worst_fit
-from tsubu_export.proof.search import MARGIN, PLAIN, WIDE_MARGIN, Search, score
+from tsubu_export.proof import disturbances
+from tsubu_export.proof.examination import Examination
+from tsubu_export.proof.fit import FOR_DECODERS, FOR_SMALL_MODELS, for_large_models, worst_fit
+from tsubu_export.proof.parts import branches
+from tsubu_export.proof.rows import MORE_SCENES, SCENES, Row
+from tsubu_export.proof.search import PLAIN, WIDE_MARGIN, Departures, Search, score
+from tsubu_export.proof.sizes import read_sizes
+from tsubu_export.proof.surgery import left_out
+from tsubu_export.proof.ties import settle
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
 from tsubu_export.release.buckets import squarest
 from tsubu_export.release.options import Size
-from tsubu_export.release.reading import Layout, Reading
-from tsubu_runtime.bundle.manifest import SizeRounding
-from tsubu_runtime.request.framing import Framing
+from tsubu_export.release.reading import Reading
 
 LEAST_PSNR = 20.0
 LEAST_PAIRS = 10
 PAIRS = len(SCENES) * (len(SCENES) - 1) // 2
 MOST_LOSS_IN_ANOTHER_SHAPE = 0.9
-_SIDES_EXCHANGED = Layout(
-    ("micro_conditioner.mlp.0.weight",),
-    axis=1,
-    index=tuple(64 * scalar + feature for scalar in (1, 0, 3, 2, 5, 4, 6) for feature in range(64)),
-)
-_UNTRAINED = "If the weights are random on purpose, pass --allow-untrained."
+_CAPTION_TIME = 0.04
+_ROUND_TRIP_SIDE = 256
 
 logger = logging.getLogger("tsubu")
 
@@ -45,6 +45,8 @@ class Proof:
     def report(self) -> None:
         for departure in self.evidence.get("departures", ()):
             logger.warning("the weights show that the plain reading is wrong, so tsubu takes this one: %s", departure)
+        if self.evidence["status"] == "unproven":
+            logger.warning("the proof failed, so the pictures may be wrong: %s", self.evidence["reason"])
 
 
 def prove(release: Release, report: Callable[[str], None] = lambda _: None) -> Proof:
@@ -60,127 +62,150 @@ def prove(release: Release, report: Callable[[str], None] = lambda _: None) -> P
         with torch.inference_mode():
             examination = Examination(Models(release))
             torch.set_num_threads(1 if examination.is_small else threads)  # its products are too short to share
-            typed = release.options.buckets or ()
+            typed, lenient = release.options.buckets or (), release.options.allow_unproven
+            if set(typed) <= set(release.buckets) or (512, 512) in release.buckets:
+                return _Trial(release, examination, release.buckets, lenient).run()
             try:
-                return _Trial(release, examination, release.buckets).run()
+                return _Trial(release, examination, release.buckets, lenient=False).run()
             except ReleaseError:
-                if set(typed) <= set(release.buckets) or (512, 512) in release.buckets:
-                    raise
-                return _Trial(release, examination, typed).run()  # the list may be what was misread
+                return _Trial(release, examination, typed, lenient).run()  # the list may be what was misread
     finally:
         torch.set_num_threads(threads)
 
 
 class _Trial:
-    def __init__(self, release: Release, examination: Examination, buckets: tuple[Size, ...]) -> None:
-        self._release, self._examination, self._buckets = release, examination, buckets
-        self._pictures = self._examination.draw(squarest(buckets))
+    def __init__(self, release: Release, examination: Examination, buckets: tuple[Size, ...], lenient: bool) -> None:
+        self._release, self._examination, self._buckets, self._lenient = release, examination, buckets, lenient
+        self._pictures = examination.draw(squarest(buckets), SCENES + (MORE_SCENES if examination.is_small else ()))
+        self._faults: list[str] = []
+        self._departures: list[str] = []
 
     def run(self) -> Proof:
-        release = self._release
-        psnr = self._examination.round_trip(self._pictures)
-        if psnr < LEAST_PSNR:
-            raise ReleaseError(
-                f"The VAE in {release.vae_folder} doesn't give back the pictures that it encodes ({psnr:.1f} dB; a "
-                f"trained one passes {LEAST_PSNR:.0f}). Name the release's own with --vae. {_UNTRAINED}"
-            )
-        search = Search(release, self._examination, self._pictures)
+        psnr = self._check_vae()
+        search = Search(self._release, self._examination, self._pictures)
         best = search.best()
-        reading, losses = search.reading(best), search.losses(best)
-        if not search.works(best):
-            raise self._blame(search, losses)
-        fit = worst_fit(self._examination, self._pictures, reading)
-        if fit and not fit.is_sound:
-            raise self._dit_fails(
-                f"The DiT's parts don't fit together. {fit}. That part or another is damaged or stored in an unknown "
-                "way, or the text encoder or the VAE is not this model's."
-            )
-        pairs = self._pairs_helped(reading)
-        if pairs < LEAST_PAIRS:
-            raise self._text_fails(
-                f"the right captions help in {pairs} of {PAIRS} pairs of pictures, not {LEAST_PAIRS}"
-            )
-        reading, size_departure = self._read_sizes(reading)
-        departures = search.describe(best) + size_departure
+        if works := search.works(best):
+            best = settle(search, self._examination, self._pictures, best) if self._examination.is_small else best
+        self._departures += search.describe(best)
+        if not works:
+            self._blame(search, search.losses(best))
+        reading = search.reading(best)
+        pairs = self._check_captions(reading)
+        fit = self._check_fit(search, best)
+        reading = self._read_sizes(reading)
+        status = {"status": "unproven", "reason": self._faults[0]} if self._faults else {"status": "proven"}
         evidence = {
-            "status": "proven",
             "vae_psnr": round(psnr, 1),
-            "loss": _figure(losses),
+            "loss": _figure(search.losses(best)),
             "loss_of_plain_reading": _figure(search.losses(PLAIN)),
             "loss_with_no_network": _figure(search.unaided),
-            "worst_fit": fit and round(fit.ratio, 2),
+            "worst_fit": fit and round(fit, 2),
             "caption_helps": f"{pairs} of {PAIRS} pairs",
             "readings_tried": search.tried,
-            "departures": departures,
+            "departures": self._departures,
         }
-        return Proof(reading, evidence)
+        return Proof(reading, status | evidence)
 
-    def _blame(self, search: Search, best: Tensor) -> ReleaseError:
+    def _check_vae(self) -> float:
+        """The PSNR of one picture. A quarter of a real model's area says as much, and is quicker."""
+        examination, framing = self._examination, self._pictures.framing
+        size = min(framing.width, _ROUND_TRIP_SIDE), min(framing.height, _ROUND_TRIP_SIDE)
+        picture = examination.draw(size, SCENES[:1])
+        psnr = float(-10 * examination.decoding_errors(picture, picture.rows(1)).square().mean().log10())
+        remedy = f"Name the release's own with --vae, in place of {self._release.vae_folder}."
+        if psnr < LEAST_PSNR:
+            figures = f"{psnr:.1f} dB; a trained one passes {LEAST_PSNR:.0f}"
+            self._fail(f"The VAE doesn't give back the pictures that it encodes ({figures}).", remedy)
+        fit = worst_fit(disturbances.of_the_decoder(examination, self._pictures), FOR_DECODERS)
+        if fit and not fit.is_sound:
+            self._fail(f"The parts of the VAE's decoder don't fit together. {fit}.", remedy)
+        return psnr
+
+    def _check_fit(self, search: Search, best: Departures) -> float | None:
+        """The worst ratio."""
+        examination, pictures, reading = self._examination, self._pictures, search.reading(best)
+        examination.load(reading)
+        suspects = [
+            *disturbances.of_the_dit(examination, pictures),
+            *disturbances.of_the_text(examination, pictures),
+            *disturbances.of_the_departures(examination, pictures, reading, search.undone(best)),
+        ]
+        fit = worst_fit(suspects, FOR_SMALL_MODELS if examination.is_small else for_large_models(pictures.glance))
+        if fit and not fit.is_sound:
+            if fit.disturbance.culprit == "text encoder":
+                self._text_fails(f"The text encoder doesn't fit the DiT. {fit}.")
+            else:
+                self._dit_fails(
+                    f"The DiT's parts don't fit together. {fit}.",
+                    "That part or another is damaged or stored in an unknown way, or the text encoder or the VAE is "
+                    "not this model's.",
+                )
+        return fit.effect.ratio if fit else None
+
+    def _blame(self, search: Search, best: Tensor) -> None:
         release, examination, plain = self._release, self._examination, search.losses(PLAIN)
         figures = (
             f"the loss is {_figure(plain)} as the names have it, {_figure(best)} under the best of {search.tried} "
             f"readings, and {_figure(search.unaided)} with no network"
         )
-        with examination.without([name for name in examination.branches() if "cross" in name or "global" in name]):
-            silent = examination.losses(release.reading, self._pictures, ROWS)
-        early = torch.tensor([row.time <= 0.5 for row in ROWS])  # the later times need the text's usual level
+        with left_out(examination.dit, branches(examination.dit, ("cross_attention", "global_mlp"))):
+            silent = examination.losses(release.reading, self._pictures, search.rows)
+        early = torch.tensor([row.time <= 0.5 for row in search.rows])  # the later times need the text's usual level
         if score(silent[early]) < min(score(search.unaided[early]), score(plain[early])) - WIDE_MARGIN:
-            return self._text_fails(f"{figures}, yet it denoises with the text left out")
-        return self._dit_fails(
-            f"No reading of the DiT holds up: {figures}. Its tensors are stored in an unknown way, or "
-            f"{release.vae_folder} is not the VAE that it was trained with, or the tokenizer is not its own."
-        )
+            self._text_fails(f"The text doesn't guide the DiT: {figures}, yet it denoises with the text left out.")
+        else:
+            self._dit_fails(
+                f"No reading of the DiT holds up: {figures}.",
+                f"Its tensors are stored in an unknown way, or {release.vae_folder} is not the VAE that it was "
+                "trained with, or the text encoder or the tokenizer is not its own.",
+            )
 
-    def _pairs_helped(self, reading: Reading) -> int:
+    def _check_captions(self, reading: Reading) -> int:
         """For how many pairs of pictures the loss rises when they trade captions, while noise still hides them."""
         count = len(SCENES)
-        rows = [Row(picture, min(TIMES), caption) for picture in range(count) for caption in range(count)]
+        rows = [Row(picture, _CAPTION_TIME, scene.caption) for picture in range(count) for scene in SCENES]
         losses = self._examination.losses(reading, self._pictures, rows).log().view(count, count)
         rise = losses - losses.diag()[:, None]
-        return int((rise + rise.T > 0).triu(1).sum())
+        pairs = int((rise + rise.T > 0).triu(1).sum())
+        if pairs < LEAST_PAIRS:
+            figures = f"the right captions help in {pairs} of {PAIRS} pairs of pictures, not {LEAST_PAIRS}"
+            self._text_fails(f"The text doesn't guide the DiT: {figures}.")
+        return pairs
 
-    def _read_sizes(self, reading: Reading) -> tuple[Reading, list[str]]:
-        """A square picture says nothing about its size scalars, so this draws an oblong one."""
-
-        def distinct(size: Size) -> list[SizeRounding]:
-            scalars = {r: Framing(*size, *size, rounding=r).scalars().tobytes() for r in get_args(SizeRounding)[::-1]}
-            return list(dict(zip(scalars.values(), scalars, strict=True)).values())
-
-        oblong = [size for size in self._buckets if size[0] != size[1]]
-        if not oblong:
-            return reading, []
-        size = max(oblong, key=lambda size: (len(distinct(size)), min(size) / max(size)))
-        pictures = self._examination.draw(size, count=2)
-        rows = [Row(index % 2, time, index % 2) for index, time in enumerate(TIMES)]
-        exchanged = replace(reading, layouts=(*reading.layouts, _SIDES_EXCHANGED))
-        rivals = [(reading, 0.0, []), (exchanged, 2 * MARGIN, ["the size features have heights before widths"])]
-        rivals += [
-            (replace(reading, size_rounding=rounding), 2 * MARGIN, [f"the size scalars are rounded as {rounding}"])
-            for rounding in distinct(size)
-            if rounding != reading.size_rounding
-        ]
-        losses = [self._examination.losses(rival, pictures, rows) for rival, _, _ in rivals]
-        best = min(range(len(rivals)), key=lambda at: score(losses[at]) + rivals[at][1])
-        unaided = self._examination.losses(None, pictures, rows)
-        if losses[best].mean() > MOST_LOSS_IN_ANOTHER_SHAPE * unaided.mean():
-            raise self._dit_fails(
-                f"The DiT denoises in its default bucket but not at {size[0]}x{size[1]}: the loss is "
-                f"{_figure(losses[best])}, and {_figure(unaided)} with no network. Its size conditioning or the list "
-                "of buckets is misread."
+    def _read_sizes(self, reading: Reading) -> Reading:
+        found = read_sizes(self._examination, self._buckets, reading)
+        if found is None:
+            return reading
+        self._departures += found.departures
+        if found.losses.mean() > MOST_LOSS_IN_ANOTHER_SHAPE * found.unaided.mean():
+            self._dit_fails(
+                f"The DiT denoises in its default bucket but not at {found.size[0]}x{found.size[1]}: the loss is "
+                f"{_figure(found.losses)}, and {_figure(found.unaided)} with no network.",
+                "Its size conditioning or the list of buckets is misread.",
             )
-        return rivals[best][0], rivals[best][2]
+        return found.reading
 
-    def _text_fails(self, figures: str) -> ReleaseError:
-        return self._dit_fails(
-            f"The text doesn't guide the DiT: {figures}. The text encoder or tokenizer in "
-            f"{self._release.encoder_folder} is damaged or not this model's, or the DiT's text layers are misread."
+    def _text_fails(self, finding: str) -> None:
+        self._dit_fails(
+            finding,
+            f"The text encoder or tokenizer in {self._release.encoder_folder} is damaged or not this model's, or the "
+            "DiT's text layers are misread.",
         )
 
-    def _dit_fails(self, cause: str) -> ReleaseError:
+    def _dit_fails(self, finding: str, cause: str) -> None:
         binding = self._release.binding
         remedy = "Check the --key-map." if binding.key_map else "Check that the release's files belong together."
-        remedy = binding.ask() if binding.open_roles else remedy
-        return ReleaseError(f"{cause} {remedy} {_UNTRAINED}")
+        self._fail(finding, f"{cause} {binding.ask() if binding.open_roles else remedy}")
+
+    def _fail(self, finding: str, advice: str) -> None:
+        """The finding may go into a bundle, which gets shared, so only the advice names folders."""
+        if not self._lenient:
+            reading = f"the best reading ({'; '.join(self._departures)})" if self._departures else "it"
+            raise ReleaseError(
+                f"{finding} {advice} To build {reading} anyway and judge the pictures yourself, pass "
+                "--allow-unproven. If the weights are random on purpose, pass --allow-untrained."
+            )
+        self._faults.append(finding)
 
 
 def _figure(losses: Tensor) -> float:

@@ -21,3 +21,4 @@ class ReleaseOptions:
     vae_revision: str | None = None
     allow_missing_hashes: bool = False  # a hash that is there must still match
     allow_untrained: bool = False  # skips the proof that the weights are read rightly
+    allow_unproven: bool = False  # takes the best reading even if the proof fails

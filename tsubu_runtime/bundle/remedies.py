@@ -44,7 +44,8 @@ def _command(manifest: Manifest, backend: str, out: str) -> str:
     for option in ("source", "revision", "snapshot", "vae", "vae_revision", "key_map"):
         if value := source.get(option):
             words += [f"--{option.replace('_', '-')}", str(value)]
-    words += [f"--{flag.replace('_', '-')}" for flag in ("allow_missing_hashes", "allow_untrained") if source.get(flag)]
+    flags = ("allow_missing_hashes", "allow_untrained", "allow_unproven")
+    words += [f"--{flag.replace('_', '-')}" for flag in flags if source.get(flag)]
     if model.source.get("buckets"):
         words += ["--buckets", ",".join(f"{bucket.width}x{bucket.height}" for bucket in manifest.buckets)]
     words += ["--max-batch", str(manifest.limits.max_batch), "--backend", backend, "--out", out]
