@@ -35,7 +35,7 @@ def root_of(url):
 )
 def test_both_formats_come_unless_one_is_named(api, fields, given):
     (item,) = api.http.post(GENERATIONS, json=BODY | fields).json()["data"]
-    assert set(item) == given | {"seed", "truncated"}
+    assert set(item) == given | {"seed", "evaluations", "truncated"}
 
 
 def test_b64_json_and_streams_leave_nothing_behind(api, monkeypatch):
