@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
-from polygraphy.comparator import Comparator, IterationResult, RunResults, SnrCompareFunc
+from polygraphy.comparator import Comparator, IterationResult, SnrCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from tsubu_export.verify.cases import Case
@@ -84,11 +84,13 @@ def judge(wanted: np.ndarray, found: np.ndarray | None, limit: float) -> tuple[f
     """
     if found is None or found.shape != wanted.shape or not np.isfinite(found).all():
         return math.inf, False
-    results = RunResults()
-    for runner, batch in (("pytorch", wanted), ("tsubu", found)):
-        items = batch.reshape(len(batch), -1).astype(np.float64)
-        results.append((runner, [IterationResult({"item": item}, runner_name=runner) for item in items]))
+    compare_func = SnrCompareFunc(-20 * math.log10(limit))
+    pairs = zip(_iterations(wanted), _iterations(found), strict=True)
+    # `Comparator.compare_accuracy` would do the same, and take five times as long over statistics for its log.
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
-        (accuracy,) = Comparator.compare_accuracy(results, compare_func=SnrCompareFunc(-20 * math.log10(limit)))
-    worst = min(iteration["item"].snr for iteration in accuracy["pytorch", "tsubu"])
-    return 10 ** (-worst / 20), bool(accuracy)
+        results = [compare_func(*pair)["item"] for pair in pairs]
+    return 10 ** (-min(result.snr for result in results) / 20), all(results)
+
+
+def _iterations(batch: np.ndarray) -> list[IterationResult]:
+    return [IterationResult({"item": item}) for item in batch.reshape(len(batch), -1).astype(np.float64)]
