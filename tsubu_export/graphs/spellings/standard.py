@@ -45,7 +45,7 @@ class Standard:
     def attention(self, q: Value, k: Value, v: Value, size: int, bias: Value | None = None) -> Value:
         """All are [B, heads, tokens, size], as is the result. `bias` broadcasts against the scores."""
         scores = (q.autocast() @ k.autocast().transpose(0, 1, 3, 2)) * size**-0.5  # [B, heads, queries, keys]
-        return (scores if bias is None else scores + bias.autocast()).op("Softmax", axis=-1) @ v.autocast()
+        return self._mix(scores, v, bias)
 
     def modulation(self, vectors: Value, blocks: int) -> list[Value]:
         """[R, 9 * blocks, d] to that many of [R, 1, d].
@@ -63,13 +63,12 @@ class Standard:
         """The DiT's, before its output projection: [R, N, d] to [R, N, d]."""
         size, count = spec.head_size, spec.heads
 
-        def positioned(part: Product) -> Value:
-            projected = part.derive("halves", lambda outputs: pairs_to_halves(outputs, size)).matmul(x)
+        def positioned(projected: Value) -> Value:
             normed = self.rms_norm(projected.reshape(0, 0, count, size), size)
             return rotate(normed.transpose(0, 2, 1, 3), *rope, size)  # [R, heads, N, size]
 
-        q, k, v = qkv.cut("q", "k", "v")
-        mixed = self.attention(positioned(q), positioned(k), split_heads(v.matmul(x), size, count), size)
+        q, k, v = self._project_qkv(x, qkv, size)
+        mixed = self.attention(positioned(q), positioned(k), split_heads(v, size, count), size)
         return join_heads(mixed, size, count)
 
     def texts(self, keys: Value, values: Value, bias: Value, cos: Value, blocks: int, spec: DiTSpec) -> list[Text]:
@@ -106,6 +105,17 @@ class Standard:
         product = replace(Product.of(x.graph, layer), weight=phases, bias=bias, suffix=".phases")
         y = product.convolve(x, pads=[1] * 4)  # [B, 4 * C, H + 1, W + 1]
         return y.float().op("DepthToSpace", blocksize=2).op("Slice", [1, 1], [-1, -1], [2, 3]).autocast()
+
+    @staticmethod
+    def _project_qkv(x: Value, qkv: Product, size: int) -> list[Value]:
+        """Each [R, N, d], with the heads of Q and K in halves."""
+        q, k, v = qkv.cut("q", "k", "v")
+        q, k = (part.derive("halves", lambda outputs: pairs_to_halves(outputs, size)) for part in (q, k))
+        return [part.matmul(x) for part in (q, k, v)]
+
+    @staticmethod
+    def _mix(scores: Value, v: Value, bias: Value | None) -> Value:
+        return (scores if bias is None else scores + bias.autocast()).op("Softmax", axis=-1) @ v.autocast()
 
     @staticmethod
     def _scale(x: Value, scale: Value | int) -> Value:
