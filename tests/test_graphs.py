@@ -155,12 +155,14 @@ def test_weights_and_products_are_named_by_role(models, name, source, reader, tm
     graph = checked(make_graph(name, models, Dialect("bf16", reader)), tmp_path)
     parameters = dict(getattr(models, source).named_parameters())
     weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == tensor.BFLOAT16}
+    transposes = [node for node in graph.node if node.op_type == "Transpose" and node.input[0] in weights]
+    weights |= {node.output[0]: weights[node.input[0]] for node in transposes}
     products = [n for n in graph.node if n.op_type in ("MatMul", "Conv", "ConvTranspose") and n.input[1] in weights]
     assert len(products) > 10
     for node in products:
-        role, suffix = node.input[1].split(".weight")
+        role, suffix = weights[node.input[1]].name.split(".weight")
         assert f"{role}.weight" in parameters and node.name == f"{node.op_type}/{role}{suffix}"
         if not suffix:
             stored, own = onnx.numpy_helper.to_array(weights[node.input[1]]), parameters[f"{role}.weight"]
-            wanted = own.flatten(1).T if node.op_type == "MatMul" else own
-            assert np.array_equal(stored.astype(np.float32), wanted.bfloat16().float())
+            wanted = own if node.op_type == "Conv" and name == "decoder" else own.flatten(1).T
+            assert np.array_equal(stored.astype(np.float32).ravel(), wanted.bfloat16().float().flatten())

@@ -65,6 +65,9 @@ class Value:
         """At the precision of the graph's matrix products."""
         return self.to(self.graph.dtype)
 
+    def silu(self) -> Value:
+        return self * self.op("Sigmoid")
+
     def reshape(self, *shape: int) -> Value:
         """0 keeps the size of that axis."""
         return self.op("Reshape", shape)

@@ -44,7 +44,7 @@ def decoder_graph(vae: Any, mean: Tensor, std: Tensor, dialect: Dialect) -> Grap
         for upsampler in block.upsamplers or []:
             x = spelling(graph).upsample(x, upsampler.conv)  # [B, C, 2h, 2w]
 
-    x = convolve(layers.silu(_group_norm(x, decoder.conv_norm_out)), decoder.conv_out)  # [B, 3, H, W]
+    x = convolve(_group_norm(x, decoder.conv_norm_out).silu(), decoder.conv_out)  # [B, 3, H, W]
     graph.output("pixels", ["images", "height", "width", 3], x.transpose(0, 2, 3, 1).float() * 0.5 + 0.5)
     return graph
 
@@ -54,8 +54,8 @@ def _group_norm(x: Value, layer: nn.GroupNorm) -> Value:
 
 
 def _residual(x: Value, block: Any) -> Value:
-    y = convolve(layers.silu(_group_norm(x, block.norm1)), block.conv1)
-    y = convolve(layers.silu(_group_norm(y, block.norm2)), block.conv2)
+    y = convolve(_group_norm(x, block.norm1).silu(), block.conv1)
+    y = convolve(_group_norm(y, block.norm2).silu(), block.conv2)
     return y + (x if block.conv_shortcut is None else convolve(x, block.conv_shortcut))
 
 

@@ -75,7 +75,7 @@ def read_text(dit: DiT, block: Block, x: Value, text: Text) -> Value:
 def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cross_attend: CrossAttend) -> Value:
     """Embedded patches [R, N, d] and conditions [R, d] to the residual [R, N, 128]. The stream stays in FP32."""
     graph, spec, stack = x.graph, dit.spec, blocks(dit)
-    condition = layers.silu(condition).unsqueeze(1).autocast()  # [R, 1, d]
+    condition = condition.silu().unsqueeze(1).autocast()  # [R, 1, d]
     vectors = _modulation(dit, condition)
     modulation = spelling(graph).modulation(vectors, len(stack))  # each [R, 1, d]
     rope = spelling(graph).rope(cos, sin, vectors, spec)
@@ -90,7 +90,7 @@ def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cros
         m = modulation[9 * index : 9 * index + 9]  # shift, scale and gate of each branch
         x = x + m[2] * _self_attention(dit, block, modulate(x, m[0], m[1]), rope).float()
         x = x + m[5] * cross_attend(index, modulate(x, m[3], m[4])).float()
-        x = x + m[8] * layers.swiglu(modulate(x, m[6], m[7]), block.feed_forward).float()
+        x = x + m[8] * _feed_forward(block, modulate(x, m[6], m[7])).float()
         if index < spec.depth:
             saved.append(x.autocast())
 
@@ -111,6 +111,12 @@ def _self_attention(dit: DiT, block: Block, x: Value, rope: Rope) -> Value:
     layer = block.self_attention
     mixed = spelling(x.graph).self_attention(x, Product.of(x.graph, layer.qkv), rope, dit.spec)
     return layers.linear(mixed, layer.output)
+
+
+def _feed_forward(block: Block, x: Value) -> Value:
+    fused, output = (Product.of(x.graph, layer) for layer in (block.feed_forward.input, block.feed_forward.output))
+    gate, value = fused.cut("gate", "value")
+    return spelling(x.graph).feed_forward(x, gate, value, output)
 
 
 def _norm(x: Value, layer: AffineRMSNorm) -> Value:

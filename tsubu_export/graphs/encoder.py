@@ -46,7 +46,7 @@ def encoder_graph(model: Any, dialect: Dialect) -> Graph:
         else:
             x = x + _gated_attention(normed, layer.self_attn, config, tables).float()
         normed = _norm(x, layer.post_attention_layernorm, config).autocast()
-        gated = layers.silu(layers.linear(normed, layer.mlp.gate_proj)) * layers.linear(normed, layer.mlp.up_proj)
+        gated = layers.linear(normed, layer.mlp.gate_proj).silu() * layers.linear(normed, layer.mlp.up_proj)
         x = x + layers.linear(gated, layer.mlp.down_proj).float()
     graph.output("hidden", shape, x)
     return graph
@@ -120,7 +120,7 @@ def _delta_net(x: Value, layer: Any, config: Any, tables: _Tables) -> Value:
     def per_token(part: Value) -> Value:
         return part.transpose(0, 2, 1).unsqueeze(3)  # [B, heads, L, 1]
 
-    mixed = layers.silu(_causal_convolution(layers.linear(x, layer.in_proj_qkv).float(), layer.conv1d.weight))
+    mixed = _causal_convolution(layers.linear(x, layer.in_proj_qkv).float(), layer.conv1d.weight).silu()
     q, k, v = mixed.split([key_size * key_count] * 2 + [size * count])
     q, k, v = unit_heads(q, key_size**-0.5), unit_heads(k, 1), split_heads(v, size, count)  # [B, heads, L, size]
     strength = per_token(layers.linear(x, layer.in_proj_b).float().op("Sigmoid"))
@@ -133,7 +133,7 @@ def _delta_net(x: Value, layer: Any, config: Any, tables: _Tables) -> Value:
     written = _invert((k @ keys) * decay * strength, tables) @ (v * strength)  # [B, heads, L, size]
     read = (((q @ keys) * decay) @ written).transpose(0, 2, 1, 3)  # [B, L, heads, size]
     read = layers.rms_norm(read, graph.parameter(layer.norm.weight), config.rms_norm_eps).reshape(0, 0, size * count)
-    return layers.linear(read * layers.silu(layers.linear(x, layer.in_proj_z).float()), layer.out_proj)
+    return layers.linear(read * layers.linear(x, layer.in_proj_z).float().silu(), layer.out_proj)
 
 
 def _causal_convolution(x: Value, weight: Tensor) -> Value:

@@ -27,22 +27,18 @@ def linears(x: Value, layer: nn.Linear, *names: str) -> list[Value]:
     return [part.matmul(x) for part in Product.of(x.graph, layer).cut(*names)]
 
 
-def silu(x: Value) -> Value:
-    return x * x.op("Sigmoid")
-
-
 def softplus(x: Value) -> Value:
     return spelling(x.graph).softplus(x)
 
 
 def mlp(x: Value, layers: nn.Sequential) -> Value:
     first, _, second = cast(Sequence[nn.Linear], layers)
-    return linear(silu(linear(x, first)), second).float()
+    return linear(linear(x, first).silu(), second).float()
 
 
 def swiglu(x: Value, layer: SwiGLU) -> Value:
     gate, value = linears(x, layer.input, "gate", "value")
-    return linear(silu(gate) * value, layer.output)
+    return linear(gate.silu() * value, layer.output)
 
 
 def rms_norm(x: Value, scale: Value | int, epsilon: float = EPSILON) -> Value:

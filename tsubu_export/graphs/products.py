@@ -46,9 +46,16 @@ class Product:
         y = x.autocast().op("MatMul", self._weight(x.graph, self.weight.T), role=self.role + self.suffix)
         return y if self.bias is None else y + self._bias(x.graph, self.bias)
 
+    def pointwise(self, x: Value) -> Value:
+        """`matmul` as a 1x1 convolution of [B, inputs, H, W]. The weight's bytes are the same, so files are shared."""
+        weight = self._weight(x.graph, self.weight.T[..., None, None]).transpose(1, 0, 2, 3)
+        return self._apply("Conv", x, weight)
+
     def convolve(self, x: Value, operator: str = "Conv", **attributes: Any) -> Value:
+        return self._apply(operator, x, self._weight(x.graph, self.weight), **attributes)
+
+    def _apply(self, operator: str, x: Value, weight: Value, **attributes: Any) -> Value:
         bias = [] if self.bias is None else [self._bias(x.graph, self.bias)]
-        weight = self._weight(x.graph, self.weight)
         return x.autocast().op(operator, weight, *bias, role=self.role + self.suffix, **attributes)
 
     def _weight(self, graph: Graph, weight: Tensor) -> Value:

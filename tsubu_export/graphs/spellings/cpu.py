@@ -39,6 +39,17 @@ class Cpu(Standard):
         scores = self._normed_heads(queries, spec, spec.head_size**-0.5) @ text.keys.transpose(0, 1, 3, 2)
         return join_heads(self._mix(scores, text.values, text.bias), spec.head_size, spec.heads)
 
+    def feed_forward(self, x: Value, gate: Product, value: Product, output: Product) -> Value:
+        """In BF16, OpenVINO's 1x1 convolutions are faster than its matrix products at these widths.
+
+        They have the channels last in memory, so at a fixed shape it drops the transposes.
+        """
+        if x.graph.dtype == FLOAT:
+            return super().feed_forward(x, gate, value, output)
+        x = x.unsqueeze(2).transpose(0, 3, 1, 2)  # [R, d, N, 1]
+        y = output.pointwise(gate.pointwise(x).silu() * value.pointwise(x))
+        return y.transpose(0, 2, 3, 1).op("Squeeze", [2])
+
     def group_norm(self, x: Value, layer: nn.GroupNorm) -> Value:
         """As plain reductions. Every tensor stays [B, C, H, W], so each keeps the layout of the convolutions."""
         x, graph, size = x.float(), x.graph, layer.num_channels // layer.num_groups

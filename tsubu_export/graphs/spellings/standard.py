@@ -83,6 +83,10 @@ class Standard:
         q = self.rms_norm(split_heads(queries, size, count), size)
         return join_heads(self.attention(q, text.keys, text.values, size, text.bias), size, count)
 
+    def feed_forward(self, x: Value, gate: Product, value: Product, output: Product) -> Value:
+        """The DiT's SwiGLU: [R, N, d] to [R, N, d]."""
+        return output.matmul(gate.matmul(x).silu() * value.matmul(x))
+
     def group_norm(self, x: Value, layer: nn.GroupNorm) -> Value:
         """[B, C, H, W], with FP32 statistics."""
         graph, groups = x.graph, layer.num_groups
