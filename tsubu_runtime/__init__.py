@@ -12,6 +12,7 @@ from tsubu_runtime.errors import (
     RequestError,
     TsubuError,
 )
+from tsubu_runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tsubu_runtime.pipeline import Output, Pipeline
@@ -27,8 +28,6 @@ else:  # on first use, so that a command can take charge of Ctrl-C before the sl
     def __dir__() -> list[str]:
         return [*globals(), *_MODULES]
 
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BackendError",

@@ -5,9 +5,9 @@ import os
 import shlex
 from pathlib import Path
 
-from tsubu_runtime import __version__
 from tsubu_runtime.bundle.hub import in_hub_cache
 from tsubu_runtime.bundle.manifest import FORMAT, Manifest
+from tsubu_runtime.version import __version__
 
 FOR_ERRNO = {
     errno.ENOSPC: "free some space",
