@@ -48,7 +48,7 @@ def pipe(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_runtime_gives_the_golden_values(pipe, golden, name):
-    jobs = pipe.plan(**CALLS[name])
+    jobs = pipe.plan(**CALLS[name], tolerance=0)  # the card skips no evaluation
     assert list(jobs[0].prompt.ids) == golden[f"{name}.ids"].tolist()
     assert relative(pipe.run(jobs, "latent").images, golden[f"{name}.latent"]) < 1e-4
     assert np.abs(pipe.run(jobs, "np").images[:, ::8, ::8] - golden[f"{name}.pixels"]).max() < 1e-3
