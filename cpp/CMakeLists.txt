@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(tsubu VERSION 0.1.0 LANGUAGES CXX)
 
-set(TSUBU_BACKENDS cpu CACHE STRING "Any of cpu, cuda and tensorrt, as a list or with commas")
+set(TSUBU_BACKENDS cpu CACHE STRING "Any of cpu, openvino, cuda and tensorrt, as a list or with commas")
 option(TSUBU_EXAMPLE "Build tsubu-generate" ON)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -32,7 +32,7 @@ add_library(tsubu SHARED
   src/text/bpe.cpp src/text/tokenizer.cpp src/text/unicode.cpp
   src/request/job.cpp
   src/sampling/loop.cpp src/sampling/probes.cpp src/sampling/rows.cpp src/sampling/selection.cpp src/sampling/stages.cpp
-  src/api.cpp src/cores.cpp src/pipeline.cpp src/png.cpp src/backends/backend.cpp)
+  src/api.cpp src/cache.cpp src/cores.cpp src/pipeline.cpp src/png.cpp src/backends/backend.cpp)
 add_library(tsubu::tsubu ALIAS tsubu)
 set_target_properties(tsubu PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -131,7 +131,7 @@ int main(int argc, char** argv) try {
     app.add_option("BUNDLE", bundle, "A folder from `tsubu-export build`.")->required();
     app.add_option("PROMPT", request.prompt, "What to draw.")->required();
     app.add_option("OUT", out, "A .png file. Nothing is replaced: a name that is taken gets a number.")->required();
-    app.add_option("--backend", backend, "auto, tensorrt, cuda or cpu. Default: auto.");
+    app.add_option("--backend", backend, "auto, tensorrt, cuda, openvino or cpu. Default: auto.");
     number("--threads", options.threads, "The most cores to use. Default: all that it may.");
     app.add_option_function<std::string>(
         "--size", [&](const std::string& text) { request.size = parse_size(text); },
@@ -151,6 +151,7 @@ int main(int argc, char** argv) try {
 
     if (*seeded) request.seed = seed;
     if (*tolerant) request.tolerance = tolerance;
+    options.expected_size = request.size;
     options.backend = backend.c_str();
     if (std::signal(SIGINT, interrupt) == SIG_IGN) std::signal(SIGINT, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails like any other

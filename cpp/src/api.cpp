@@ -57,7 +57,8 @@ T completed(const T* given, T defaults, std::initializer_list<size_t> sizes, con
 }
 
 tsubu_options completed(const tsubu_options* options) {
-    return completed(options, tsubu_default_options(), {sizeof *options}, "options");
+    return completed(options, tsubu_default_options(), {offsetof(tsubu_options, expected_size), sizeof *options},
+                     "options");
 }
 
 tsubu_request completed(const tsubu_request* request) {

@@ -32,6 +32,17 @@ std::string concat(const auto&... parts) {
 inline constexpr auto after_fork = "; fork first, and open each pipeline in the process that uses it";
 inline constexpr auto more_memory = "; free some, raise this process's limit, or make fewer pictures at once";
 
+// The libraries tell of memory only in words. A thread needs a stack, and the last two are how oneDNN tells of a
+// kernel that it had no memory to make.
+inline bool tells_of_memory(std::string_view said) {
+    if (said.find("could not create a primitive desc") != said.npos) return false;
+    for (const auto words : {"bad_alloc", "ailed to allocate", "annot allocate", "out of memory", "pthread_create",
+                             "Resource temporarily unavailable", "Broken promise", "could not create a primitive"}) {
+        if (said.find(words) != said.npos) return true;
+    }
+    return false;
+}
+
 // Adds an item to a list in a message.
 inline void append(std::string& list, const std::string& item, const char* separator = ", ") {
     list += list.empty() ? item : separator + item;

@@ -53,7 +53,7 @@ struct Tensor {
     static Tensor copied(Dtype dtype, const Shape& shape, const void* from) {
         const size_t bytes = item_count(shape) * item_size(dtype);
         const auto copy = allocate(bytes);
-        std::memcpy(copy.get(), from, bytes);
+        if (bytes) std::memcpy(copy.get(), from, bytes);
         return {dtype, shape, copy};
     }
 

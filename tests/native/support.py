@@ -17,6 +17,7 @@ from tsubu_runtime.bundle.folder import describe_file
 ROOT = Path(__file__).parents[2]
 PREFIX = ROOT / ".native"
 SAMPLE = ROOT / "tests/data/conformance/release"
+PYTHONS_OPENVINO = Path(importlib.util.find_spec("openvino").origin).parent
 ERRORS = {
     1: errors.RequestError,
     2: errors.BundleError,
@@ -35,6 +36,7 @@ def program(build, name):
 def environment(build):
     sanitized = {
         "LD_LIBRARY_PATH": f"{PREFIX / 'sanitized/lib'}:{PREFIX / 'lib'}",  # ASan's dlopen ignores our run path
+        "TBB_ENABLE_SANITIZERS": "1",  # or OpenVINO's thread pool opens a library in a way that ASan refuses
         "LSAN_OPTIONS": f"print_suppressions=0:suppressions='{Path(__file__).with_name('leaks.txt')}'",
     }
     return os.environ | (sanitized if build == "sanitized" else {})
@@ -45,6 +47,13 @@ def offer_pythons_onnxruntime(folder):
     (library,) = Path(importlib.util.find_spec("onnxruntime").origin).parent.glob("capi/libonnxruntime.so.*")
     Path(folder, "libonnxruntime.so.1").symlink_to(library)
     return str(folder)
+
+
+def offer_pythons_openvino(folder):
+    """The same for OpenVINO."""
+    (library,) = PYTHONS_OPENVINO.glob("libs/libopenvino_c.so.*")
+    Path(folder, "libopenvino_c.so").symlink_to(library)
+    return f"{folder}:{library.parent}"
 
 
 class Driver:

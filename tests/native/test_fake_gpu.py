@@ -125,7 +125,7 @@ def test_more_shapes_than_the_cache_holds(copy, target):
 
 
 def test_engines_for_another_setting_are_refused(copy, target):
-    clean = dict(target["engine"])
+    clean, copy.manifest["targets"] = dict(target["engine"]), [target, copy.cpu]
     with Driver("sanitized") as driver:
         for key, value in {"library": "TensorRT-RTX", "version": "11.1.01", "gpu_arch": "sm86"}.items():
             target["engine"] = clean | {key: value}

@@ -17,16 +17,19 @@ from tsubu_runtime.process.cores import usable_cores
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 2}
 
 
-def test_a_forked_child_is_refused_at_once_can_open_its_own_and_can_exit(tiny_bundle):
-    lines = subprocess.check_output([program("release", "forks"), tiny_bundle], text=True).splitlines()
+@pytest.mark.parametrize("backend", ["cpu", "openvino"])
+def test_a_forked_child_is_refused_at_once_can_open_its_own_and_can_exit(tiny_bundle, backend):
+    lines = subprocess.check_output([program("release", "forks"), tiny_bundle, backend], text=True).splitlines()
     assert lines.pop(1).startswith("inherited: 4 this pipeline was opened before the process forked; fork first")
+    assert ("OpenVINO was started before this process forked" in lines.pop(1)) == (backend == "openvino")
     assert lines == ["parent: 0 made", "own: 0 made", "parent: 0 made"]
 
 
-def test_no_thread_leaves_the_allowed_cores(tiny_bundle):
+@pytest.mark.parametrize("backend", ["cpu", "openvino"])
+def test_no_thread_leaves_the_allowed_cores(tiny_bundle, backend):
     core = min(os.sched_getaffinity(0))
     with Driver("release", ["taskset", "-c", str(core)]) as driver:
-        driver.open(tiny_bundle, threads=0)
+        driver.open(tiny_bundle, backend, threads=0)
         driver.generate(**FOX)
         assert all(os.sched_getaffinity(t.id) == {core} for t in psutil.Process(driver.process.pid).threads())
 

@@ -22,6 +22,7 @@ from tests.native.support import (
     assert_within_one_level,
     environment,
     offer_pythons_onnxruntime,
+    offer_pythons_openvino,
     pixels,
     program,
 )
@@ -44,12 +45,13 @@ def test_the_c_contract(build, tiny_bundle):
 
 @pytest.mark.parametrize("source", ["conda-forge", "wheel"])
 def test_no_telemetry(tiny_bundle, python, tmp_path, source):
-    """The wheel's library is the maker's own build, which has an uploader."""
+    """The wheels' libraries are the makers' own builds, and ONNX Runtime's has an uploader."""
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()
     env = {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "ORT_DISABLE_TELEMETRY": "0"}
     if source == "wheel":
-        env["LD_LIBRARY_PATH"] = offer_pythons_onnxruntime(tmp_path)
+        offer_pythons_onnxruntime(tmp_path)
+        env["LD_LIBRARY_PATH"] = offer_pythons_openvino(tmp_path)
     # Any socket is logged and denied, so not even a failing run sends anything.
     wrapper = ["strace", "-f", "-qq", "-o", trace, "-e", "trace=%network", "-e", "inject=%network:error=EPERM"]
     if not shutil.which("strace"):
@@ -57,9 +59,11 @@ def test_no_telemetry(tiny_bundle, python, tmp_path, source):
     with Driver("release", wrapper, **env) as driver:
         fingerprint = driver.open(tiny_bundle)["fingerprint"][0].decode()
         assert_within_one_level(pixels(driver.generate(**FOX)), python(**FOX).images)
-    assert source != "wheel" or importlib.metadata.version("onnxruntime") in fingerprint
+        fingerprint += driver.open(tiny_bundle, "openvino")["fingerprint"][0].decode()
+        assert driver.generate(**FOX)["pixels"]
+    assert source != "wheel" or all(importlib.metadata.version(n) in fingerprint for n in ("onnxruntime", "openvino"))
     assert trace.read_text() == ""
-    assert [path.parent for path in home.rglob("*") if path.is_file()] == [home / ".cache/tsubu/verified"]
+    assert {path.parent for path in home.rglob("*") if path.is_file()} == {home / ".cache/tsubu/verified"}
 
 
 def generate(*arguments):

@@ -227,14 +227,15 @@ def test_a_seal_that_holds_spares_the_check(driver, copy, fingerprint):
     assert driver.open(copy.folder)["fingerprint"] == [fingerprint.encode()]
 
 
-def test_a_named_back_end_runs_or_fails(driver, tiny_bundle):
-    for name in ("tensorrt", "cuda", "openvino"):
+def test_a_named_back_end_runs_or_fails(driver, tiny_bundle, copy):
+    for name in ("tensorrt", "cuda"):
         with pytest.raises(BackendError, match=name):
             driver.open(tiny_bundle, name)
     with pytest.raises(RequestError, match="no back end 'gpu'"):
         driver.open(tiny_bundle, "gpu")
     with pytest.raises(RequestError, match="threads"):
         driver.open(tiny_bundle, threads=-1)
-    reply = driver.open(tiny_bundle, "auto")
+    copy.manifest["targets"] = [copy.cpu | {"backend": "cuda"}, copy.cpu]
+    reply = driver.open(copy.save(), "auto")
     assert reply["backend"] == [b"cpu"]
-    assert reply["skipped"][0].startswith(b"openvino: ")
+    assert reply["skipped"][0].startswith(b"cuda: ")

@@ -14,7 +14,7 @@
  * time, so its callers take turns. Only `tsubu_close` and `tsubu_result_free` must not overlap another use of their
  * handle. A progress callback runs on the thread that called `tsubu_generate`.
  *
- * Forks. A pipeline generates only in the process that opened it. A child may close it, and open its own on the CPU.
+ * Forks. A pipeline generates only in the process that opened it. A child may close it, and open its own on "cpu".
  *
  * Text is UTF-8 and ends with a NUL. The library keeps no pointer that it is given, never prints, and never throws.
  */
@@ -59,9 +59,10 @@ typedef bool (*tsubu_progress)(void* user, int32_t done, int32_t total);
 
 typedef struct tsubu_options {
     size_t struct_size;
-    const char* backend; /* "tensorrt", "cuda" or "cpu" runs or fails; "auto" takes the fastest that works. */
+    const char* backend; /* "tensorrt", "cuda", "openvino" or "cpu" runs or fails; "auto" is the fastest that works. */
     int32_t gpu;         /* The CUDA device. */
     int32_t threads;     /* The most cores to use; 0 is all that the process's affinity and cgroup quota allow. */
+    tsubu_size expected_size; /* The bucket to get ready for while loading; 0x0 is the first. Any other works too. */
 } tsubu_options;
 
 typedef struct tsubu_request {
@@ -109,7 +110,7 @@ typedef struct tsubu_image {
 } tsubu_image;
 
 static inline tsubu_options tsubu_default_options(void) {
-    tsubu_options options = {sizeof options, "auto", 0, 0};
+    tsubu_options options = {sizeof options, "auto", 0, 0, {0, 0}};
     return options;
 }
 

@@ -47,7 +47,7 @@ private:
 // The bundle's targets for one back end, best first. An opener loads the first that this machine can run.
 using Targets = std::vector<const Target*>;
 using Opener = std::unique_ptr<Backend>(Bundle& bundle, const Targets& built, const tsubu_options& options);
-Opener open_cpu, open_cuda, open_tensorrt;
+Opener open_cpu, open_cuda, open_openvino, open_tensorrt;
 
 // The first with every needed stage at one of these precisions.
 const Target& first_within(const Names& precisions, const Targets& built, const Bundle& bundle);

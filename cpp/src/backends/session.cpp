@@ -73,11 +73,7 @@ Ort::Value view(const Ort::MemoryInfo& memory, const Tensor& like, const void* d
 }
 
 void fail_onnxruntime(std::string_view doing, std::string_view said) {
-    for (const auto words : {"bad_alloc", "Failed to allocate", "out of memory", "pthread_create"}) {
-        if (said.find(words) != said.npos) {  // it tells of memory only in words. A thread needs a stack.
-            fail(TSUBU_ERROR_MEMORY, "ONNX Runtime has too little memory to ", doing, more_memory);
-        }
-    }
+    if (tells_of_memory(said)) fail(TSUBU_ERROR_MEMORY, "ONNX Runtime has too little memory to ", doing, more_memory);
     fail(TSUBU_ERROR_BACKEND, "ONNX Runtime can't ", doing, ": ", said,
          ". Check the bundle with `tsubu-export verify`");
 }

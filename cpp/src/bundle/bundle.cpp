@@ -55,13 +55,28 @@ const File& Bundle::listed(const std::string& name) const {
     return manifest.files.at(name);
 }
 
+void Bundle::require_present(const std::string& name) const {
+    if (!is_absent(folder / name)) return;
+    throw AbsentFile(TSUBU_ERROR_BUNDLE,
+                     concat((folder / name).string(), " can't be read: it is missing. Copy the bundle ",
+                            "again, or choose a back end that it was packed or downloaded for"));
+}
+
+const File& Bundle::stage_file(const std::string& name) const {
+    if (!manifest.files.contains(name)) require_present(name);
+    return listed(name);
+}
+
+void Bundle::glance(const Names& files) const {
+    for (const std::string& name : files) {
+        require_present(name);
+        const CheckedFile checked(folder / name, listed(name));
+    }
+}
+
 StageContents Bundle::read_stage(const Names& files) const {
     const auto read = [&](const std::string& name) {
-        if (is_absent(folder / name)) {
-            throw AbsentFile(TSUBU_ERROR_BUNDLE,
-                             concat((folder / name).string(), " can't be read: it is missing. Copy the ",
-                                    "bundle again, or choose a back end that it was packed or downloaded for"));
-        }
+        require_present(name);
         return read_checked(folder / name, listed(name));
     };
     StageContents contents{read(files.front()), {}};

@@ -37,8 +37,11 @@ public:
     // Those that nothing else holds, so that a deleted bundle gives its space back.
     void close_files() { checked_.clear(); }
 
-    // Several threads may call it at once.
+    // Several threads may call these three at once.
+    const File& stage_file(const std::string& name) const;
     StageContents read_stage(const Names& files) const;
+    // Finds damage in files whose contents aren't needed, mostly without reading them.
+    void glance(const Names& files) const;
 
     // Whether its needed stages are here. A bundle that was packed or downloaded for another machine may lack them.
     bool has_files(const Target& target) const;
@@ -51,6 +54,7 @@ public:
 
 private:
     const File& listed(const std::string& name) const;
+    void require_present(const std::string& name) const;
 
     std::map<std::string, std::shared_ptr<const CheckedFile>> checked_;
 };

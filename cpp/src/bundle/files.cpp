@@ -1,11 +1,15 @@
 #include "bundle/files.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include <cinttypes>
+#include <ctime>
+#include <fstream>
 
+#include "cache.hpp"
 #include "error.hpp"
 
 namespace tsubu::core {
@@ -45,6 +49,15 @@ std::string_view read_block(const Descriptor& file, const std::filesystem::path&
     return {to.data(), size_t(count)};
 }
 
+// What any write changes. Empty for a file so new that a write within the file system's tick would leave it as it is.
+std::string settled_stamp(const Descriptor& file) {
+    constexpr time_t tick_seconds = 2;
+    struct stat status{};
+    if (fstat(file.number, &status) || std::time(nullptr) - status.st_ctime <= tick_seconds) return "";
+    return concat(status.st_dev, ' ', status.st_ino, ' ', status.st_size, ' ', status.st_mtime, '.',
+                  status.st_mtim.tv_nsec, ' ', status.st_ctime, '.', status.st_ctim.tv_nsec);
+}
+
 class RunningChecksum {
 public:
     RunningChecksum() {
@@ -67,7 +80,9 @@ private:
 
 std::string checksum(std::string_view bytes) { return hex(XXH3_128bits(bytes.data(), bytes.size())); }
 
-Descriptor::~Descriptor() { close(number); }
+Descriptor::~Descriptor() {
+    if (number >= 0) close(number);
+}
 
 Contents read_checked(const std::filesystem::path& path, const File& expected) {
     const Descriptor file{open_sized(path, expected.size)};
@@ -83,6 +98,26 @@ Contents read_checked(const std::filesystem::path& path, const File& expected) {
 
 CheckedFile::CheckedFile(const std::filesystem::path& file, const File& expected)
     : path(file), size_(expected.size), file_{open_sized(path, size_)} {
+    const std::string stamp = size_ < cache::least_bytes ? "" : settled_stamp(file_);
+    if (stamp.empty()) {
+        sum_blocks(expected);
+        return;
+    }
+    cache_key_ = concat("libtsubu, blocks of ", block_size, ", ", stamp, ", ", expected.xxh3);
+    if (const auto known = cache::fetch(cache_key_)) {
+        block_sums_.resize(known->content.size() / sizeof(uint64_t));
+        std::memcpy(block_sums_.data(), known->content.data(), block_sums_.size() * sizeof(uint64_t));
+        return;
+    }
+    sum_blocks(expected);
+    cache::store(cache_key_, [&](const std::filesystem::path& draft) {
+        const std::string_view sums(reinterpret_cast<const char*>(block_sums_.data()),
+                                    block_sums_.size() * sizeof(uint64_t));
+        return bool(std::ofstream(draft, std::ios::binary) << sums << std::flush);
+    });
+}
+
+void CheckedFile::sum_blocks(const File& expected) {
     RunningChecksum whole;
     std::vector<char> buffer(block_size);
     for (size_t offset = 0; offset < size_; offset += block_size) {
@@ -100,6 +135,7 @@ std::string CheckedFile::read(uint64_t offset, size_t length) const {
     for (size_t index = offset / block_size; bytes.size() < length; ++index) {
         const std::string_view block = read_block(file_, path, index * block_size, buffer);
         if (XXH3_64bits(block.data(), block.size()) != block_sums_.at(index)) {
+            if (!cache_key_.empty()) cache::forget(cache_key_);  // a disk can rot without a new stamp
             fail(TSUBU_ERROR_BUNDLE, path.string(),
                  " has changed since it was opened; open the bundle again once it is whole");
         }

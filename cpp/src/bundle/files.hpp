@@ -23,7 +23,8 @@ struct Contents {
 // A whole file, read once, whose checksum held.
 Contents read_checked(const std::filesystem::path& path, const File& expected);
 
-// A file whose checksum held, to be read in parts. It stays open, so it outlives a deletion or a rebuild.
+// A file whose checksum held, to be read in parts. It stays open, so it outlives a deletion or a rebuild. A large one
+// that nobody has written to since an earlier process checked it is not read through again.
 class CheckedFile {
 public:
     CheckedFile(const std::filesystem::path& path, const File& expected);
@@ -36,8 +37,11 @@ public:
     const std::filesystem::path path;
 
 private:
+    void sum_blocks(const File& expected);
+
     const size_t size_;
     const Descriptor file_;
+    std::string cache_key_;
     std::vector<uint64_t> block_sums_;
 };
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <fstream>
 
+#include "cache.hpp"
 #include "error.hpp"
 #include "sampling/stages.hpp"
 
@@ -56,11 +56,9 @@ double run_call(Bundle& bundle, const Tokenizer& tokenizer, Stages& stages, cons
 
 // Empty if the user has no cache folder.
 std::filesystem::path receipt_path(const Backend& backend) {
-    const char *cache = std::getenv("XDG_CACHE_HOME"), *home = std::getenv("HOME");
-    const std::filesystem::path root = cache && *cache ? cache : home ? concat(home, "/.cache") : "";
-    if (!root.is_absolute()) return {};
+    if (cache::root().empty()) return {};
     const std::string& manifest = backend.bundle.manifest.checksum;
-    return root / "tsubu/verified" /
+    return cache::root() / "verified" /
            checksum(concat(tsubu_version(), backend.target.backend, backend.fingerprint(), manifest));
 }
 

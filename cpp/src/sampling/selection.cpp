@@ -17,15 +17,17 @@ Opener* find_opener(const std::string& name) {
 #ifdef TSUBU_CUDA
     if (name == "cuda") return open_cuda;
 #endif
+#ifdef TSUBU_OPENVINO
+    if (name == "openvino") return open_openvino;
+#endif
 #ifdef TSUBU_TENSORRT
     if (name == "tensorrt") return open_tensorrt;
 #endif
-    if (name == "openvino") fail(TSUBU_ERROR_BACKEND, "openvino runs only in the Python runtime; use cpu here");
-    if (name == "cpu" || name == "cuda" || name == "tensorrt") {
+    if (std::ranges::count(backend_names, name)) {
         fail(TSUBU_ERROR_BACKEND, "this libtsubu was built without ", name, "; add it to CMake's TSUBU_BACKENDS");
     }
     fail(TSUBU_ERROR_REQUEST, "there is no back end '", printable(name, 40),
-         "'; choose from auto, tensorrt, cuda, cpu");
+         "'; choose from auto, tensorrt, cuda, openvino, cpu");
 }
 
 // In the bundle's order, but those whose files are here come first.

@@ -53,6 +53,8 @@ void open(Fields& in, Reply& out) {
     options.backend = in["backend"].c_str();
     in.read("gpu", options.gpu);
     in.read("threads", options.threads);
+    in.read("width", options.expected_size.width);
+    in.read("height", options.expected_size.height);
     pipeline.emplace(in["bundle"], options);
     const tsubu_info& info = pipeline->info();
     out.text("backend", info.backend);

@@ -19,13 +19,17 @@ static void generate(const char* who, tsubu_pipeline* pipeline) {
 
 int main(int argc, char** argv) {
     tsubu_pipeline* pipeline;
+    tsubu_options options = tsubu_default_options();
     int status;
-    if (argc != 2 || tsubu_open(argv[1], NULL, &pipeline)) return 1;
+    if (argc != 3) return 1;
+    options.backend = argv[2];
+    if (tsubu_open(argv[1], &options, &pipeline)) return 1;
     generate("parent", pipeline);
     if (fork() == 0) {
         alarm(60);
         generate("inherited", pipeline);
         if (tsubu_close(pipeline) || tsubu_open(argv[1], NULL, &pipeline)) exit(1);
+        printf("skipped: %s\n", tsubu_pipeline_info(pipeline)->skipped);
         generate("own", pipeline);
         exit((int)tsubu_close(pipeline));
     }
