@@ -32,7 +32,7 @@ _STAGES = {
 
 
 def grow(folder):
-    """Adds a stage to the loop with a carried tensor of its own, optional stages, targets, probes and fields."""
+    """Adds a stage to the loop with a carried tensor of its own, optional stages, targets, checks and fields."""
     for name, text in _GRAPHS.items():
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 22]> {text}')
         onnx.save(model, folder / f"{name}.onnx")
@@ -54,6 +54,14 @@ def grow(folder):
         ]
         manifest["probes"][0]["limits"]["fp4"] = {}
         manifest["probes"].insert(0, {"stage": "unreadable", "judged_by": "eye"})
+        probe, call = manifest["probes"][1], manifest["calls"][0]
+        wrong = probe | {"outputs": dict.fromkeys(probe["outputs"], call["patches"])}
+        manifest["probes"] += [
+            wrong | {"requires": ["telepathy"]},
+            wrong | {"limits": {"fp4": probe["limits"]["fp32"]}},
+            wrong | {"inputs": {name: table | {"dtype": "uint8"} for name, table in probe["inputs"].items()}},
+        ]
+        manifest["calls"] += [call | {"seed": 99, "requires": ["telepathy"]}, call | {"seed": 99, "limits": {"fp4": 1}}]
         manifest["palette"] = ["red"]
 
     edit_manifest(folder, change)

@@ -67,7 +67,7 @@ def test_every_damaged_file_is_named(bundle_copy, damage):
         (lambda m: m["limits"].update(max_steps=1000), "heun has no schedule for 251 steps"),
         (lambda m: m["buckets"][0].update(width=160), "damaged at buckets.0: the type or shape of cos"),
         (lambda m: m["boundary_mean"].update(shape=[10**400]), "damaged at boundary_mean.shape"),
-        (lambda m: m["probes"][0]["limits"].pop("fp32"), "damaged at probes.0"),
+        (lambda m: m["probes"][0]["outputs"].clear(), "damaged at probes.0"),
         (lambda m: m.update(tokenizer=m["embeddings"]["file"]), "embeddings.bin is no tokenizer"),
         (lambda m: m.update(buckets=[{}] * 10**6), "past the limit of 1 MiB"),
     ],

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import command, relative, release_arguments
+from tsubu_export.bundling.names import stored_name
+from tsubu_export.bundling.weights import save_with_weights
 from tsubu_export.graphs import STAGES, Dialect, Graph, make_graph
 from tsubu_export.graphs.decoder import decoder_graph
 from tsubu_export.graphs.denoiser import EmptyPrompt, step_graph
@@ -25,13 +28,13 @@ from tsubu_runtime.sampling.rows import to_patches
 
 
 def load(graph, folder):
-    graph.save(folder / "graph.onnx", one_file=True)
+    graph.save(folder / "graph.onnx")
     session = libraries.onnxruntime().InferenceSession(folder / "graph.onnx", providers=["CPUExecutionProvider"])
     return lambda **inputs: session.run(None, {name: np.asarray(value) for name, value in inputs.items()})[0]
 
 
 def checked(graph, folder):
-    graph.save(folder / "graph.onnx", one_file=True)
+    graph.save(folder / "graph.onnx")
     model = onnx.load(folder / "graph.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert [opset.domain for opset in model.opset_import] == [""]
@@ -100,7 +103,10 @@ def test_five_input_dit_from_the_command(tiny_release, models, tmp_path):
 @pytest.mark.parametrize("dialect", [Dialect(), Dialect(reader=Reader.CPU)], ids=lambda dialect: dialect.name)
 def test_a_step_as_deep_as_bases_loads_with_its_weights_beside_it(dialect, tmp_path):
     dit = DiT(replace(BASE, width=32, heads=2, ffn=32, adapter_ffn=32, text_width=8)).requires_grad_(False)
-    step_graph(dit, EmptyPrompt.of(dit, torch.ones(1, 1, 8)), dialect).save(tmp_path / "step.onnx")
+    save_with_weights(
+        step_graph(dit, EmptyPrompt.of(dit, torch.ones(1, 1, 8)), dialect).model(), tmp_path / "step.onnx"
+    )
+    (data := tmp_path / "step.onnx.data").rename(tmp_path / Path(stored_name(data)).name)
     session = libraries.onnxruntime().InferenceSession(tmp_path / "step.onnx", providers=["CPUExecutionProvider"])
     assert [output.name for output in session.get_outputs()] == ["residual"]
 

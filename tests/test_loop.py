@@ -41,7 +41,7 @@ def sample(tmp_path_factory):
     stages = {"step": Stage(inputs={name: {"axes": ["images"]} for name in ("state", "time")}, outputs={})}
     for name, make in (("start", start_graph), ("update", update_graph)):
         graph = make(MEAN, 1, Dialect())
-        graph.save(folder / name, one_file=True)
+        graph.save(folder / name)
         stages[name], sessions[name] = graph.contract, libraries.onnxruntime().InferenceSession(folder / name)
 
     def run(stage, inputs):
@@ -126,7 +126,7 @@ def test_a_bad_tolerance_is_named(demo, tolerance):
 def test_the_bytes_do_not_depend_on_the_batch(demo):
     prompts, negatives = [PROMPT, "", PROMPT * 9, "a square"], ["", "a circle", "a circle", PROMPT]
     jobs = demo.plan(prompts, negatives, seed=0) + demo.plan(PROMPT, guidance_scale=1, tolerance=0.02, seed=7)
-    jobs.append(replace(jobs[0], first_step=9))
+    jobs.append(replace(jobs[0], first_step=9, latent=np.ones((32, 8, 8), np.float32)))
     together = demo.run(jobs, "np")
     assert len(set(together.evaluations)) > 2
     for job, image, count in reversed(list(zip(jobs, together.images, together.evaluations, strict=True))):
@@ -168,6 +168,7 @@ def test_an_optional_stage_loads_on_first_use(bundle_copy, name):
         (lambda m: m["loop"]["carried"].update(age="next_place"), "can't carry next_place into age"),
         (lambda m: m["loop"]["columns"].update(times=99), "lacks a column"),
         (lambda m: m["loop"]["columns"].pop("times"), "nothing gives the conditioner stage its times"),
+        (lambda m: [probe["limits"].pop("fp32") for probe in m["probes"]], "no probe for fp32"),
         (lambda m: m["loop"].update(progress="place"), "progress must be"),
     ],
 )
@@ -175,6 +176,12 @@ def test_what_a_host_cannot_follow_is_refused(bundle_copy, change, message):
     edit_manifest(bundle_copy, change)
     with pytest.raises(BundleError, match=message):
         Pipeline(bundle_copy, "cpu")("a fox", num_inference_steps=2)
+
+
+def test_a_bundle_needs_limits_only_for_its_own_precisions(bundle_copy):
+    """Or each precision that tsubu learns would make every earlier bundle damaged."""
+    edit_manifest(bundle_copy, lambda m: [check["limits"].pop("fp16") for check in m["probes"] + m["calls"]])
+    Pipeline(bundle_copy, "cpu").close()
 
 
 def test_the_minimal_host_draws_what_the_pipeline_does(demo_bundle):

@@ -149,6 +149,8 @@ def test_only_one_targets_files_are_fetched_and_then_serve_offline(hub, tiny_bun
     stop(hub)
     assert np.array_equal(picture(Path(NAME)), wanted)
     assert f"using the cached {NAME}, as the hub can't be reached" in caplog.text
+    with Pipeline(NAME) as pipe:
+        assert pipe.backend == "cpu" and "using cpu, not openvino: can't fetch" in caplog.text
 
 
 def test_a_new_commit_neither_mixes_in_nor_spoils_the_offline_copy(hub, monkeypatch):

@@ -118,7 +118,15 @@ def test_what_is_kept_when_the_bundle_changes(add, bundle_copy):
     assert kept(whole) == ("there",)
     assert kept(whole, buckets=square.buckets) == kept(whole, limits=batch(2)) == kept(whole, calls=()) == ()
     assert kept(whole, built_by="9.9") == ()
-    assert "don't cover" in kept(square) and "don't cover" in kept(whole, limits=batch(5))
+    with pytest.raises(BuildError, match=r"sm86 can't run .*--buckets 128x128 --max-batch 4, or give it up"):
+        kept(square)
+    with pytest.raises(BuildError, match="can't run the new buckets and batch limit"):
+        kept(whole, limits=batch(5))
+    graphs = whole.model_copy(update={"targets": whole.targets[-2:], "tolerance": 0.01})
+    assert [keeping.merge(whole, graphs, lambda *_: True, replace)[0].tolerance for replace in (False, True)] == [
+        0,
+        0.01,
+    ]
     assert "another version" in kept(whole, stages=whole.stages | {"step": whole.stages["update"]})
     assert "other weights" in kept(whole, model=whole.model.model_copy(update={"digests": {}}))
     assert "damaged" in kept(whole, lambda name, _: not name.endswith("step.plan"))

@@ -57,7 +57,7 @@ def test_progress_follows_finished_work_with_more_queued(fake):
 
 def test_images_in_one_batch_go_at_their_own_pace_and_nothing_runs_in_vain(fake):
     with fake.open() as pipe, Pipeline(fake.folder, "cpu") as plain:
-        (job,) = pipe.plan("a fox", seed=1, num_inference_steps=9, tolerance=0)
+        (job,) = pipe.plan("a fox", seed=1, num_inference_steps=9, tolerance=0, latents=np.ones((1, 32, 8, 8)))
         jobs = [replace(job, tolerance=1.0), replace(job, first_step=3), replace(job, first_step=8)]
         pipe.run(jobs, "latent")
         fake.driver.evaluations = 0

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tsubu_export.bundling.engines import axis_ranges
+from tsubu_export.errors import BuildError
 from tsubu_runtime.bundle.manifest import BACKENDS, File, Manifest, Target
 
 Holds = Callable[[str, File], bool]
 """Whether the folder has that file, undamaged."""
+_UNCOVERED = "its engines don't cover the new buckets and limits"
 
 
 def fastest_first(targets: Iterable[Target]) -> tuple[Target, ...]:
@@ -17,14 +19,31 @@ def fastest_first(targets: Iterable[Target]) -> tuple[Target, ...]:
 def merge(old: Manifest, new: Manifest, holds: Holds, replace: bool) -> tuple[Manifest, list[str]]:
     """The new manifest with the old targets that still serve it, and words for all that the old one alone offers."""
     obstacles = ["--replace" if replace else _obstacle(target, old, new, holds) for target in old.targets]
+    _keep_engines([t for t, obstacle in zip(old.targets, obstacles, strict=True) if obstacle == _UNCOVERED], old, new)
     usable = [_trimmed(t, old, new) for t, obstacle in zip(old.targets, obstacles, strict=True) if not obstacle]
     targets = fastest_first(_verified(target, old, new) for target in _combined(usable, new.targets))
     used = {name for target in targets for name in target.files}
     given_way = {name for target in new.targets for name in target.files} - used
     files = {name: old.files[name] for name in sorted(used - new.files.keys())}
     files |= {name: file for name, file in new.files.items() if name not in given_way}
-    merged = new.model_copy(update={"targets": targets, "files": dict(sorted(files.items()))})
+    kept = [target for target in usable if not target.spare and not _has_a_successor(target, new)]
+    tolerance = min(old.tolerance, new.tolerance) if kept else new.tolerance  # or a kept target would lose accuracy
+    merged = new.model_copy(update={"targets": targets, "tolerance": tolerance, "files": dict(sorted(files.items()))})
     return merged, _losses(old, merged, obstacles)
+
+
+def _has_a_successor(target: Target, new: Manifest) -> bool:
+    return any(_place(each) == _place(target) for each in new.targets if not each.spare)
+
+
+def _keep_engines(uncovered: Sequence[Target], old: Manifest, new: Manifest) -> None:
+    """An engine may need its own GPU to be built again, so only --replace gives one up."""
+    if labels := [target.label for target in uncovered if not _has_a_successor(target, new)]:
+        buckets = ",".join(f"{bucket.width}x{bucket.height}" for bucket in old.buckets)
+        raise BuildError(
+            f"the bundle's {', '.join(labels)} can't run the new buckets and batch limit. Keep it with "
+            f"--buckets {buckets} --max-batch {old.limits.max_batch}, or give it up with --replace"
+        )
 
 
 def _obstacle(target: Target, old: Manifest, new: Manifest, holds: Holds) -> str | None:
@@ -33,7 +52,7 @@ def _obstacle(target: Target, old: Manifest, new: Manifest, holds: Holds) -> str
     if old.loop != new.loop or any(old.stages.get(stage) != new.stages[stage] for stage in new.needed_stages):
         return "built for the stages of another version of tsubu"
     if target.engine and not _engines_cover(old, new):
-        return "its engines don't cover the new buckets and limits"
+        return _UNCOVERED
     if not all(name in old.files and holds(name, old.files[name]) for name in target.files):
         return "its files are damaged"
     return None

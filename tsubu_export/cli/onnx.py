@@ -40,7 +40,7 @@ def onnx(
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         draft = Path(scratch, "draft.onnx")
-        graphs.make_graph(graph, models, graphs.Dialect(precision)).save(draft, one_file=True)
+        graphs.make_graph(graph, models, graphs.Dialect(precision)).save(draft)
         try:
             file.touch(exist_ok=False)
         except FileExistsError:

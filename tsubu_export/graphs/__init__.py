@@ -24,7 +24,5 @@ def make_graph(name: str, models: Models, dialect: Dialect) -> Graph:
         return decoder_graph(models.vae, models.latents_mean, models.latents_std, dialect)
     if name == "dit":
         return dit_graph(models.dit, dialect.precision)
-    empty = EmptyPrompt.of(models.dit, models.empty_hidden)
-    if name == "conditioner":
-        return conditioner_graph(models.dit, empty, dialect)
-    return step_graph(models.dit, empty, dialect)
+    make = {"conditioner": conditioner_graph, "step": step_graph}[name]
+    return make(models.dit, EmptyPrompt.of(models.dit, models.empty_hidden), dialect)

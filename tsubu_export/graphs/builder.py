@@ -180,10 +180,5 @@ class Graph:
     def model(self) -> ir.Model:
         return ir.Model(self._graph, ir_version=self.dialect.ir_version, producer_name="tsubu")
 
-    def save(self, path: Path, one_file: bool = False) -> None:
-        """Weights go to `<name>.data` beside the graph, where readers can map them."""
-        model = self.model()
-        # ONNX Runtime infers shapes before it reads that file, so lists of sizes have to stay in the graph.
-        lists = [v.const_value for v in self._graph.initializers.values() if v.dtype == INT64]
-        inline = max([1024, *(tensor.nbytes + 1 for tensor in lists if tensor)])
-        ir.save(model, path, external_data=None if one_file else f"{path.name}.data", size_threshold_bytes=inline)
+    def save(self, path: Path) -> None:
+        ir.save(self.model(), path)

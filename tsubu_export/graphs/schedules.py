@@ -53,17 +53,27 @@ def _multistep(steps: int) -> list[Update]:
     return [Update(0, 1, 0)] + [Update(index, 1.5, -0.5) for index in range(1, steps)]
 
 
-_UPDATES: dict[str, Callable[[int], list[Update]]] = {"heun": _heun, "euler": _euler, "multistep": _multistep}
-LABELS = {"heun": "Heun", "euler": "Euler", "multistep": "Multistep"}
+class _Sampler(NamedTuple):
+    label: str
+    updates: Callable[[int], list[Update]]
+    ends_with_a_trapezoid: bool
+
+
+_SAMPLERS = {
+    "heun": _Sampler("Heun", _heun, ends_with_a_trapezoid=True),
+    "euler": _Sampler("Euler", _euler, ends_with_a_trapezoid=False),
+    "multistep": _Sampler("Multistep", _multistep, ends_with_a_trapezoid=True),
+}
+LABELS = {name: sampler.label for name, sampler in _SAMPLERS.items()}
 
 
 def schedule(sampler: str, steps: int) -> np.ndarray:
     """[rows, `COLUMNS`]"""
-    index, advance, recall, ends_a_step, repeats = np.array(_UPDATES[sampler](steps), np.float64).T
+    index, advance, recall, ends_a_step, repeats = np.array(_SAMPLERS[sampler].updates(steps), np.float64).T
     time, dt = (index / steps).astype(np.float32).astype(np.float64), 1 / steps
     cos, sin = np.cos(math.pi * time / 2), np.sin(math.pi * time / 2)
     weights = np.stack([np.ones_like(time), advance * dt, recall * dt])  # keep, advance, recall
-    if sampler != "euler":
+    if _SAMPLERS[sampler].ends_with_a_trapezoid:
         # The velocity at time 1 is the guess that the last row makes, so the trapezoid rule costs no evaluation:
         # state + dt / 2 * (velocity + guess).
         weights[:, -1] = np.array([1, dt / 2, 0]) + dt / 2 * weights[:, -1]

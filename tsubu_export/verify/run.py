@@ -69,8 +69,8 @@ def verify(
             raise BackendError(" | ".join(f"{name}: {reason}" for name, reason in verdict.skipped.items()))
 
         for case in cases.full():
-            if case.stage not in manifest.stages or manifest.stages[case.stage].inputs.keys() != case.inputs.keys():
-                continue  # an older format's stage, which its own probes and the loop check below
+            if manifest.format == 1 and case.stage in ("start", "step", "update"):
+                continue  # its one stage for these three is checked below, by its own probes and through the loop
             report(f"Checking the {case.stage}: {case.label}")
             verdict.findings += [finding for loaded, _ in running for finding in compare(case, loaded)]
         for size in sizes:

@@ -67,7 +67,7 @@ class CheckedFile:
         return BundleError(f"{self.path} has changed since it was opened; open the bundle again once it is whole")
 
 
-class Reader:
+class BlockReader:
     """Keeps its file open, so it outlives a deletion or a rebuild. It is for one thread at a time."""
 
     def __init__(self, file: CheckedFile) -> None:

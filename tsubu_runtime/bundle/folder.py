@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from tsubu_runtime.bundle import hub
-from tsubu_runtime.bundle.files import CheckedFile, DamagedFile, Reader
+from tsubu_runtime.bundle.files import BlockReader, CheckedFile, DamagedFile
 from tsubu_runtime.bundle.manifest import MANIFEST, File, Manifest, Size, Table, Target
 from tsubu_runtime.bundle.manifest_file import files_named, read_manifest
 from tsubu_runtime.bundle.remedies import MEND
@@ -168,14 +168,14 @@ class Bundle:
 
         return look_up
 
-    def _open(self, table: Table) -> tuple[Reader, np.dtype]:
+    def _open(self, table: Table) -> tuple[BlockReader, np.dtype]:
         self.glance([table.file])
         dtype = np.dtype(_STORAGE[table.dtype])
         if table.offset % dtype.itemsize:
             raise self.damaged(f"a table in {table.file} is not aligned")
         if table.offset + math.prod(table.shape) * dtype.itemsize > self.manifest.files[table.file].size:
             raise self.damaged(f"a table overruns {table.file}")
-        return Reader(self._checked[table.file]), dtype
+        return BlockReader(self._checked[table.file]), dtype
 
     def tables(self, tables: dict[str, Table]) -> dict[str, np.ndarray]:
         return {name: self.table(table) for name, table in tables.items()}

@@ -24,6 +24,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 logger = logging.getLogger("tsubu")
 
 
+class NotCached(BundleError):
+    """The hub is out of reach, and the cache lacks a file. It may have another target's."""
+
+
 def is_hub_name(name: str | os.PathLike[str]) -> bool:
     """Also one that has been through `Path`, which leaves a single slash."""
     return _text(name).startswith("hf:/")
@@ -69,7 +73,7 @@ class Repository:
         with self._lock:
             wanted = [name for name in sizes if again or not (self.folder / name).is_file()]
             if wanted and self._failure:
-                raise self._error(self._failure, wanted[0]) from self._failure
+                raise NotCached(str(self._error(self._failure, wanted[0]))) from self._failure
             total = sum(sizes[name] for name in wanted)
             with self._progress(self.name, total) if self._progress and total else nullcontext(None) as advance:
                 settings: dict[str, Any] = {"revision": self.commit, "cache_dir": self._cache, "force_download": again}

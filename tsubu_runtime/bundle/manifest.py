@@ -14,6 +14,7 @@ PATCH = 32  # pixels on each side of one DiT token
 
 BackendName = Literal["tensorrt", "cuda", "openvino", "cpu"]
 Precision = Literal["fp32", "fp16", "bf16"]
+TableType = Literal["float32", "bfloat16", "int32"]
 SizeRounding = Literal["float64", "float32", "float16", "bfloat16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
@@ -42,7 +43,7 @@ class Table(Record):
 
     file: BundlePath
     offset: NonNegativeInt
-    dtype: Literal["float32", "bfloat16", "int32"]
+    dtype: TableType
     shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=8), FailFast()]
 
     def require(self, name: str, dtype: str, *shape: int) -> None:
@@ -139,8 +140,8 @@ class Probe(Record):
 
     @model_validator(mode="after")
     def _can_be_judged(self) -> Self:
-        if not all(name in self.limits and self.limits[name].keys() <= self.outputs.keys() for name in PRECISIONS):
-            raise ValueError("it needs limits for each precision, and an output for each limit")
+        if not all(limits.keys() <= self.outputs.keys() for limits in self.limits.values()):
+            raise ValueError("it needs an output for each limit")
         return self
 
 
@@ -223,6 +224,13 @@ class Manifest(Record):
                 if stage not in target.stages:
                     raise ValueError(f"the {target.backend} target lacks a stage, the {stage}")
         self.loop.check(self.stages)
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_checked(self) -> Self:
+        for target in self.targets:
+            if not any(target.precision in probe.limits for probe in self.probes):
+                raise ValueError(f"it has no probe for {target.precision}")
         return self
 
     @model_validator(mode="after")

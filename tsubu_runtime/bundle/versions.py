@@ -2,17 +2,17 @@
 
 import json
 from importlib import resources
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from tsubu_runtime.bundle.contract import Stage
-from tsubu_runtime.bundle.manifest import BACKENDS, PRECISIONS
+from tsubu_runtime.bundle.manifest import BACKENDS, PRECISIONS, TableType
 
 Json = dict[str, Any]
 
 FEATURES: tuple[str, ...] = ()
-"""What a bundle or a target may list under `requires`. Nothing has been added to format 2."""
+"""What a bundle, a target, a probe or a call may list under `requires`. Nothing has been added to format 2."""
 
 
 def from_format_1(data: Json) -> Json:
@@ -33,7 +33,7 @@ def lacking_features(entry: Json) -> list[Any]:
 
 
 def without_unknown(data: Json) -> Json:
-    """Leaves out the stages, targets and probes that only a later tsubu can read, and names them under `skipped`."""
+    """Leaves out the stages, targets, probes and calls that only a later tsubu can read; `skipped` names some."""
     declared, loop = _members(data, "stages"), _members(data, "loop")
     needed = ["encoder", *_items(loop, "before"), *_items(loop, "body"), "decoder"]
     stages = {name: stage for name, stage in declared.items() if name in needed or _is_readable(stage)}
@@ -50,8 +50,15 @@ def without_unknown(data: Json) -> Json:
             skipped.append(f"target {target.get('backend')} {target.get('precision')}")
         else:
             targets.append(target | {"stages": usable} if own else target)
-    probes = [probe for probe in _items(data, "probes") if not _is_new(probe, "stage", tuple(stages))]
-    return data | {"stages": stages, "targets": targets, "probes": probes, "skipped": skipped}
+    probes = [probe for probe in _items(data, "probes") if not _is_new_probe(probe, tuple(stages))]
+    calls = [call for call in _items(data, "calls") if not lacking_features(call)]
+    return data | {"stages": stages, "targets": targets, "probes": probes, "calls": calls, "skipped": skipped}
+
+
+def _is_new_probe(probe: Any, stages: tuple[str, ...]) -> bool:
+    tables = [*_members(probe, "inputs").values(), *_members(probe, "outputs").values()]
+    new_type = any(_is_new(table, "dtype", get_args(TableType)) for table in tables)
+    return new_type or _is_new(probe, "stage", stages) or bool(lacking_features(probe))
 
 
 def _is_new(entry: Any, key: str, known: tuple[str, ...]) -> bool:

@@ -159,6 +159,8 @@ class Planner:
             raise RequestError("this bundle can only start at step 0; build it again with this tsubu")
         if self._sampler(job.sampler) != job.sampler:
             raise RequestError("a job's sampler is in lower case")
+        if job.first_step and job.latent is None:
+            raise RequestError("a job with a first_step needs the state at that step as its latent")
         whole_number("seed", job.seed, 0, MAX_SEED)
         framing = job.framing
         if not (isinstance(framing, Framing) and framing.width and framing.height and framing.rounding in _ROUNDINGS):

@@ -12,8 +12,8 @@ STEPS_DONE, EVALUATIONS, FEWEST_LEFT = range(3)
 """The columns of the loop's progress, which has a row for each image."""
 
 
-def follow(loop: Loop, workspace: Workspace, rows: int, steps: int) -> Iterator[np.ndarray]:
-    """Runs a schedule of that many rows and steps, and yields the progress after each evaluation.
+def follow(loop: Loop, workspace: Workspace, length: int, steps: int) -> Iterator[np.ndarray]:
+    """Runs a schedule of that length and that many steps, and yields the progress after each evaluation.
 
     The graphs decide what each image does next. The host queues only evaluations that are sure to be needed, so a GPU
     neither waits for it nor works in vain.
@@ -26,12 +26,12 @@ def follow(loop: Loop, workspace: Workspace, rows: int, steps: int) -> Iterator[
             workspace.copy(name, output)
 
     def progress_after(report: np.ndarray | None, finished: int) -> np.ndarray:
-        return np.array([[finished * steps // rows, finished, rows - finished]]) if report is None else report
+        return np.array([[finished * steps // length, finished, length - finished]]) if report is None else report
 
     evaluate, finished = workspace.record(enqueue), 0
     progress = progress_after(workspace.watch(loop.progress)(), finished)
     queued: deque[Callable[[], np.ndarray | None]] = deque()
-    while (left := min(progress[:, FEWEST_LEFT].max(), rows - finished)) > 0:
+    while (left := min(progress[:, FEWEST_LEFT].max(), length - finished)) > 0:
         while len(queued) < min(left, workspace.depth):
             for name, table in loop.scanned.items():
                 workspace.copy_row(name, table, finished + len(queued))

@@ -37,10 +37,11 @@ class Comparison(NamedTuple):
 
 def run_probes(bundle: Bundle, backend: Backend, stages: Collection[str]) -> Iterator[Comparison]:
     for probe in bundle.manifest.probes:
-        if probe.stage not in stages:
+        limits = probe.limits.get(backend.target.stages[probe.stage].precision) if probe.stage in stages else None
+        if limits is None:
             continue
         results = backend.run(probe.stage, bundle.tables(probe.inputs))
-        for name, limit in probe.limits[backend.target.stages[probe.stage].precision].items():
+        for name, limit in limits.items():
             found = distance(results[name], bundle.table(probe.outputs[name]))
             yield Comparison(probe.stage, probe.label, name, found, limit)
 
@@ -49,7 +50,7 @@ def run_calls(bundle: Bundle, backend: Backend) -> Iterator[Comparison]:
     """Through the bundle's own tokenizer, tables and loop. Calls that can share a batch do."""
     plan, stages = Planner(bundle), Stages(bundle, backend)
     try:
-        planned = [(_job(plan, call), call) for call in bundle.manifest.calls]
+        planned = [(_job(plan, call), call) for call in bundle.manifest.calls if backend.precision in call.limits]
     except RequestError as error:
         raise bundle.damaged(f"it refuses its own check ({error})") from None
     for _, alike in itertools.groupby(planned, lambda pair: pair[0].batch_key):
@@ -62,7 +63,7 @@ def run_calls(bundle: Bundle, backend: Backend) -> Iterator[Comparison]:
             for call, state in zip(calls, states, strict=True):
                 label = "{}x{}, ".format(*call.size) + f"batch {len(jobs)}, {call.steps} {call.sampler} steps"
                 found = distance(state.reshape(1, -1), bundle.table(call.patches).reshape(1, -1))
-                yield Comparison("pipeline", label, "latent", found, call.limits.get(backend.precision, 0.0))
+                yield Comparison("pipeline", label, "latent", found, call.limits[backend.precision])
 
 
 def _job(plan: Planner, call: Call) -> Job:

@@ -4,9 +4,10 @@ import logging
 
 from tsubu_runtime.backends import Backend, backend_class
 from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.hub import NotCached
 from tsubu_runtime.bundle.manifest import BACKENDS, Target
 from tsubu_runtime.bundle.remedies import add_here, build_here
-from tsubu_runtime.errors import BackendError, RequestError
+from tsubu_runtime.errors import BackendError, RequestError, TsubuError
 from tsubu_runtime.process.failures import reporting
 from tsubu_runtime.sampling import probes
 
@@ -46,11 +47,11 @@ def choose_backend(bundle: Bundle, name: str, threads: int | None = None) -> Bac
     if name != "auto":
         return _open(bundle, name, threads)
     failures: list[str] = []
-    kind = BackendError
+    kind: type[TsubuError] = BackendError
     for candidate in backends_of(bundle):
         try:
             backend = _open(bundle, candidate, threads)
-        except BackendError as error:
+        except (BackendError, NotCached) as error:
             failures.append(f"{candidate}: {error}")
             kind = type(error)
             continue

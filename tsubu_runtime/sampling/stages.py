@@ -58,12 +58,12 @@ class Stages:
         return [self._condition(group, encoded) for group in self._groups(jobs)]
 
     def sample(self, jobs: Sequence[Job], conditions: list[Arrays], after_step: Callable[[], None] | None) -> Samples:
-        framing, steps, rows = jobs[0].framing, jobs[0].steps, len(self._schedule(jobs[0]))
+        framing, steps, length = jobs[0].framing, jobs[0].steps, len(self._schedule(jobs[0]))
         states, evaluations, reported = [], [], 0
         for index, tensors in enumerate(conditions):
             counts = np.zeros(len(tensors["noise"]), int)
             with self.backend.workspace(tensors) as workspace:
-                for progress in loop.follow(self._loop, workspace, rows, steps):
+                for progress in loop.follow(self._loop, workspace, length, steps):
                     counts[:] = progress[:, loop.EVALUATIONS]
                     done = (index * steps + min(int(progress[:, loop.STEPS_DONE].min()), steps)) // len(conditions)
                     while after_step and reported < done:

@@ -16,7 +16,7 @@ from tsubu_runtime.bundle.manifest import Size
 from tsubu_runtime.request.jobs import Job, Planner, format_sizes
 from tsubu_runtime.serve import links, sizes
 from tsubu_runtime.serve.errors import Refusal
-from tsubu_runtime.serve.schema import ImageRequest, ImageResponse, Picture
+from tsubu_runtime.serve.schema import ImageData, ImageRequest, ImageResponse
 from tsubu_runtime.serve.service import Service
 
 logger = logging.getLogger("tsubu")
@@ -55,7 +55,7 @@ async def generate(service: Service, body: ImageRequest, root: str) -> Response:
         size=format_sizes([size]),
         resized_from=None if bucket == size else format_sizes([bucket]),
         output_format=body.output_format,
-        data=[Picture(seed=seed, evaluations=count, truncated=cut) for seed, count, cut in facts],
+        data=[ImageData(seed=seed, evaluations=count, truncated=cut) for seed, count, cut in facts],
         timings=output.timings | {"image_encoding": time.perf_counter() - start},
     )
     if body.wants_url:
@@ -77,7 +77,7 @@ def _encode(image: Image.Image, body: ImageRequest) -> bytes:
 
 
 async def _add_links(
-    result: ImageResponse, files: list[bytes], store: links.Store, root: str, body: ImageRequest
+    result: ImageResponse, files: list[bytes], store: links.LinkStore, root: str, body: ImageRequest
 ) -> None:
     try:
         names = await store.keep(files, body.output_format)

@@ -16,7 +16,7 @@ MAX_BYTES = 256 * 2**20  # twice the largest reply
 MAX_FILES = 1024
 
 
-class Store(Protocol):
+class LinkStore(Protocol):
     """Either call raises `Unavailable` while a store in another process is out of reach."""
 
     async def keep(self, files: list[bytes], suffix: str) -> list[str]:

@@ -28,7 +28,7 @@ class ImageRequest(BaseModel):
     output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP.")
     stream: bool = Field(False, description="Gives one `image_generation.completed` event for each picture.")
 
-    seed: int | None = Field(None, ge=-1, description="Picture i uses seed + i. -1, like the default, draws one.")
+    seed: int | None = Field(None, ge=-1, description="ImageData i uses seed + i. -1, like the default, draws one.")
     negative_prompt: str | None = None
     num_inference_steps: int | None = Field(None, description="Default: 28.")
     guidance_scale: float | None = Field(None, description="Default: 4.")
@@ -74,7 +74,7 @@ class ImageRequest(BaseModel):
         return {name: value for name, value in body.items() if value is not None} | whole
 
 
-class Picture(BaseModel):
+class ImageData(BaseModel):
     b64_json: str | None = None
     url: str | None = Field(default=None, description="Needs no API key, and works for a few minutes.")
     seed: int = Field(description="Makes this picture again.")
@@ -89,7 +89,7 @@ class ImageResponse(BaseModel):
     resized_from: str | None = Field(None, description="The size that was drawn, if `--fit-sizes` then changed it.")
     output_format: Format
     background: Literal["opaque"] = "opaque"
-    data: list[Picture]
+    data: list[ImageData]
     timings: dict[str, float] = Field(description="Seconds in the queue, in each stage and in image encoding.")
 
 

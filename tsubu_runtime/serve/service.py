@@ -39,7 +39,9 @@ def api_key() -> str:
 class Service:
     """Requests can be checked as soon as it exists, and run between `start` and `drain`."""
 
-    def __init__(self, settings: Settings, store: links.Store | None = None, progress: Progress | None = None) -> None:
+    def __init__(
+        self, settings: Settings, store: links.LinkStore | None = None, progress: Progress | None = None
+    ) -> None:
         """Replicas behind one address need a `store` in common."""
         self.settings = settings
         self.store = store or links.MemoryStore()

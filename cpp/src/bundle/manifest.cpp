@@ -14,7 +14,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "a bundle's tables are little-endian");
 
 constexpr size_t max_bytes = 1 << 20;
-constexpr std::array dtype_names{"float32", "bfloat16", "int32"};
 constexpr std::array rounding_names{"float64", "float32", "float16", "bfloat16"};
 
 size_t choice(const Json& json, std::span<const char* const> names) {
@@ -53,10 +52,16 @@ public:
             if (!is_later_target(entry, contract_)) found.targets.push_back(target(entry));
         }
         for (const Json& entry : root["probes"].items()) {
-            if (contract_.needs(entry["stage"].text())) found.probes.push_back(probe(entry));
+            if (contract_.needs(entry["stage"].text()) && !is_later_check(entry)) found.probes.push_back(probe(entry));
+        }
+        for (const Target& each : found.targets) {
+            const auto judges = [&](const Probe& probe) { return probe.limits.contains(each.precision); };
+            if (std::ranges::none_of(found.probes, judges)) root.damaged("it has no probe for " + each.precision);
         }
         if (root.has("calls")) {
-            for (const Json& entry : root["calls"].items(true)) found.calls.push_back(call(entry));
+            for (const Json& entry : root["calls"].items(true)) {
+                if (!is_later_check(entry)) found.calls.push_back(call(entry));
+            }
         }
         if (root.has("size_rounding")) {
             found.size_rounding = SizeRounding(choice(root["size_rounding"], rounding_names));
@@ -159,8 +164,8 @@ private:
     Probe probe(const Json& json) const {
         Probe found{json["stage"].text(), json["label"].text(), {}, {}, {}};
         for (const auto& [name, entry] : json["inputs"].members()) found.inputs[name] = table(entry);
-        for (const char* precision : precision_names) {
-            for (const auto& [name, limit] : json["limits"][precision].members()) {
+        for (const auto& [precision, limits] : json["limits"].members()) {
+            for (const auto& [name, limit] : limits.members()) {
                 found.limits[precision][name] = limit.number();
                 found.outputs[name] = table(json["outputs"][name]);
             }

@@ -14,6 +14,7 @@ namespace tsubu::core {
 inline constexpr int patch = 32;  // pixels on each side of one DiT token
 
 inline constexpr std::array backend_names{"tensorrt", "cuda", "openvino", "cpu"};
+inline constexpr std::array dtype_names{"float32", "bfloat16", "int32"};
 inline constexpr std::array precision_names{"fp32", "fp16", "bf16"};
 
 struct File {

@@ -52,4 +52,14 @@ bool is_later_target(const Json& target, const Contract& contract) {
 
 bool is_later_stage(const Json& entry) { return is_new(entry, "precision", precision_names); }
 
+bool is_later_check(const Json& check) {
+    for (const char* side : {"inputs", "outputs"}) {
+        if (!check.has(side)) continue;
+        for (const auto& [name, table] : check[side].members()) {
+            if (is_new(table, "dtype", dtype_names)) return true;
+        }
+    }
+    return lacking_feature(check).has_value();
+}
+
 }  // namespace tsubu::core

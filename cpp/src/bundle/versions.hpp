@@ -18,4 +18,7 @@ bool is_later_target(const Json& target, const Contract& contract);
 // Whether only a later tsubu can run this entry of a target's `stages`.
 bool is_later_stage(const Json& entry);
 
+// Whether only a later tsubu can run this probe or call.
+bool is_later_check(const Json& check);
+
 }  // namespace tsubu::core

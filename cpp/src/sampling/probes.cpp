@@ -79,14 +79,17 @@ void check_once(Backend& backend, const Tokenizer& tokenizer) {
              bundle.build_here(target.backend), ", or choose another back end");
     };
     for (Probe probe : bundle.manifest.probes) {
+        const std::string& precision = target.stages.at(probe.stage).precision;
+        if (!probe.limits.contains(precision)) continue;
         Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));
-        for (const auto& [name, limit] : probe.limits[target.stages.at(probe.stage).precision]) {
+        for (const auto& [name, limit] : probe.limits[precision]) {
             const double found = distance(results[name], bundle.table(probe.outputs[name]));
             require(probe.stage, name, probe.label, found, limit);
         }
     }
     Stages stages(backend);
     for (StoredCall call : bundle.manifest.calls) {
+        if (!call.limits.contains(target.precision)) continue;
         const auto label =
             concat(call.size.width, 'x', call.size.height, ", ", call.steps, ' ', call.sampler, " steps");
         require("pipeline", "latent", label, run_call(bundle, tokenizer, stages, call), call.limits[target.precision]);
