@@ -71,6 +71,15 @@ def test_a_rival_that_is_no_better_leaves_the_plain_reading(demo):
     assert proof.reading == release.reading and proof.evidence["departures"] == []
 
 
+def test_the_adapter_needs_no_margin_to_share_the_dits_layout(demo, as_a_large_model, monkeypatch):
+    for margin in ("MARGIN", "WIDE_MARGIN"):
+        monkeypatch.setattr(search, margin, 2.0)  # more than the adapter's rows gain, as in a model of photographs
+    store(demo, [storings.each(r".+" + storings.QKV, storings.parts(1, 0, 2))])
+    assert prove(demo.open()).evidence["departures"] == [
+        f"{owner}'s QKV rows are stored as [k/q/v, head, channel]" for owner in ("the DiT", "the adapter")
+    ]
+
+
 def test_a_wrong_key_map_is_overruled(demo):
     query, output = (f"middle_blocks.1.cross_attention.{name}.weight" for name in ("query", "output"))
     release = demo.open(key_map={query: output})

@@ -169,10 +169,14 @@ class Search:
         return score(self.losses(departures, count)) + self._price(departures)
 
     def _price(self, departures: Departures) -> float:
-        return sum(
-            MARGIN * question.changes(answer) + (0 if _is_unstated_layout(question) else WIDE_MARGIN - MARGIN)
-            for question, answer in self._against_the_names(departures)
-        )
+        """A layout that the DiT and the adapter share is paid for once. The adapter alone may not earn a margin."""
+        layouts, others = {}, 0.0
+        for question, answer in self._against_the_names(departures):
+            if _is_unstated_layout(question):
+                layouts[answer] = MARGIN * question.changes(answer)
+            else:
+                others += WIDE_MARGIN + MARGIN * (question.changes(answer) - 1)
+        return sum(layouts.values()) + others
 
     def _against_the_names(self, departures: Departures) -> list[tuple[Question, Answer]]:
         return [departure for departure in departures if not self._is_open(*departure)]

@@ -203,7 +203,7 @@ class _Trial:
             reading = f"the best reading ({'; '.join(self._departures)})" if self._departures else "it"
             raise ReleaseError(
                 f"{finding} {advice} To build {reading} anyway and judge the pictures yourself, pass "
-                "--allow-unproven. If the weights are random on purpose, pass --allow-untrained."
+                "--allow-unproven. For the plain reading with no proof, as random weights need, pass --allow-untrained."
             )
         self._faults.append(finding)
 
