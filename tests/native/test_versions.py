@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.futures import LATE, grow
+from tests.helpers import edit_manifest
 from tests.native.support import assert_within_one_level, environment, pixels, program
 from tsubu_runtime import Pipeline
 from tsubu_runtime.errors import BundleError, NewerFormat, RequestError
@@ -40,6 +41,7 @@ def test_format_1_runs_as_in_python_and_has_no_error_control(driver, format_1):
 def test_an_unknown_target_stage_and_carried_tensor_need_no_change(driver, copy, python):
     grow(copy.save())
     (copy.folder / "negator.onnx").unlink()  # an optional stage is not read before its first use
+    edit_manifest(copy.folder, lambda manifest: manifest["targets"][-1].update(verified_on=[]))  # so the checks run
     call = FOX | LATE | {"num_images_per_prompt": 2}
     driver.open(copy.folder)
     with Pipeline(copy.folder, "cpu") as grown:
@@ -70,6 +72,17 @@ def test_what_cannot_be_followed_is_refused_as_in_python(driver, copy, place, va
     with pytest.raises(error, match=words):
         driver.open(copy.folder)
         driver.generate(**FOX)
+
+
+def test_a_bundle_needs_limits_for_its_own_precisions_only(driver, copy):
+    for check in copy.manifest["probes"] + copy.manifest["calls"]:
+        del check["limits"]["fp16"]
+    driver.open(copy.save())
+    for probe in copy.manifest["probes"]:
+        del probe["limits"]["fp32"]
+    for load in (Pipeline, driver.open):
+        with pytest.raises(BundleError, match="it has no probe for fp32"):
+            load(copy.save(), "cpu")
 
 
 def test_a_program_with_the_first_header_gets_the_defaults(build, copy):

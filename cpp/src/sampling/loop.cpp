@@ -34,12 +34,12 @@ void follow(const Loop& loop, Workspace& workspace, Extent extent,
     const auto progress_from = [&](const Tensor& report) {
         if (!loop.progress.empty()) return read_progress(report, extent);
         return std::vector(extent.images,
-                           Progress{finished * extent.steps / extent.rows, finished, extent.rows - finished});
+                           Progress{finished * extent.steps / extent.length, finished, extent.length - finished});
     };
 
     std::vector<Progress> progress = progress_from(workspace.watch(loop.progress)());
     const auto left = [&] {
-        return std::min(std::ranges::max(progress, {}, &Progress::fewest_left).fewest_left, extent.rows - finished);
+        return std::min(std::ranges::max(progress, {}, &Progress::fewest_left).fewest_left, extent.length - finished);
     };
     std::deque<Workspace::Watched> queued;
     while (left() > 0) {

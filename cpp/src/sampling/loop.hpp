@@ -12,7 +12,7 @@ struct Progress {
 };
 
 struct Extent {
-    int64_t images, rows, steps;  // the last two are the schedule's
+    int64_t images, length, steps;  // the last two are the schedule's
 };
 
 // `after_evaluation` gets each image's progress, and may throw.

@@ -71,7 +71,7 @@ std::vector<Sample> Stages::sample(const Job& job, const Encoded& encoded, int32
     for (int32_t group = 0; group < groups; ++group) {
         Tensors tensors = host_tensors(job, encoded, first + group * together, together);
         const Shape shape = tensors.at("noise").shape;
-        condition(tensors, extent.rows);
+        condition(tensors, extent.length);
 
         const auto workspace = backend_.workspace(tensors);
         std::vector<Progress> latest(together);
