@@ -31,8 +31,22 @@ class Bundle:
 
     def run(self, stage: str, tensors: Tensors) -> Tensors:
         declared = self.manifest["stages"][stage]
-        names, inputs = list(declared["outputs"]), {name: tensors[name] for name in declared["inputs"]}
+        names, inputs = list(declared["outputs"]), {}
+        for name, port in declared["inputs"].items():
+            value = tensors.get(name, port.get("default"))
+            if isinstance(value, str):
+                value = tensors[value]
+            inputs[name] = (
+                np.full(self.shape(port, declared, tensors), value, np.float32) if np.isscalar(value) else value
+            )
         return dict(zip(names, self.sessions[stage].run(names, inputs), strict=True))
+
+    @staticmethod
+    def shape(port: dict[str, Any], stage: dict[str, Any], tensors: Tensors) -> list[int]:
+        """Named axes have the sizes that they have in the stage's other inputs."""
+        given = [(other["axes"], tensors[name].shape) for name, other in stage["inputs"].items() if name in tensors]
+        sizes = {axis: size for axes, shape in given for axis, size in zip(axes, shape, strict=True)}
+        return [sizes.get(axis, axis) for axis in port["axes"]]
 
 
 def size_features(width: int, height: int) -> np.ndarray:

@@ -176,5 +176,9 @@ def test_format_1_says_what_it_lacks(tmp_path):
         assert seen == [1, 2, 3, 4]
         with pytest.raises(RequestError, match="no error control; leave the tolerance out, or build"):
             pipe("a fox", tolerance=0.01, **QUICK)
+        with pytest.raises(RequestError, match=r"can't edit pictures.*build it again"):
+            pipe("a fox", image=np.zeros((128, 128, 3), np.uint8), strength=1, **QUICK)
+        with pytest.raises(RequestError, match="no previews; build it again"):
+            pipe("a fox", on_preview=print, **QUICK)
         with pytest.raises(RequestError, match="can only start at step 0"):
             pipe.run([replace(pipe.plan("a fox", num_inference_steps=2)[0], first_step=1)])

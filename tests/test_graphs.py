@@ -21,7 +21,9 @@ from tsubu_export.graphs.decoder import decoder_graph
 from tsubu_export.graphs.denoiser import EmptyPrompt, step_graph
 from tsubu_export.graphs.dialect import Reader
 from tsubu_export.graphs.standalone import size_features
+from tsubu_export.graphs.vae_encoder import vae_encoder_graph
 from tsubu_export.model.dit import BASE, DiT
+from tsubu_export.verify.collage import collage
 from tsubu_runtime.backends import libraries
 from tsubu_runtime.request.framing import Framing
 from tsubu_runtime.sampling.rows import to_patches
@@ -76,6 +78,14 @@ def test_decoder_matches_diffusers_on_real_weights(dialect, tmp_path):
     for latent in (noise, torch.ones(1, 4, 12, 8)):
         wanted = vae.decode(latent * std[:, None, None] + mean[:, None, None]).sample.permute(0, 2, 3, 1) / 2 + 0.5
         assert np.abs(decoder(patches=to_patches(latent.numpy())) - wanted.numpy()).max() < 1e-4
+    encoder = load(vae_encoder_graph(vae, mean, std, dialect), tmp_path)
+    for size in ((96, 64), (64, 96)):
+        pixels = collage(size, 0)[None] / np.float32(255)
+        raw = vae.encode(torch.from_numpy(pixels).permute(0, 3, 1, 2) * 2 - 1).latent_dist.mean
+        assert (
+            relative(encoder(pixels=pixels), to_patches(((raw - mean[:, None, None]) / std[:, None, None]).numpy()))
+            < 1e-4
+        )
 
 
 def test_five_input_dit_from_the_command(tiny_release, models, tmp_path):
@@ -126,7 +136,7 @@ def test_size_features_in_a_graph_survive_huge_angles(tmp_path):
     check()
 
 
-@pytest.mark.parametrize("name", ["encoder", "conditioner", "step", "decoder", "dit"])
+@pytest.mark.parametrize("name", ["encoder", "conditioner", "step", "decoder", "vae_encoder", "dit"])
 @pytest.mark.parametrize(
     "dialect",
     [Dialect(precision, reader) for precision in ("fp32", "fp16", "bf16") for reader in (Reader.STANDARD, Reader.CUDA)]

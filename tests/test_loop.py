@@ -50,10 +50,11 @@ def sample(tmp_path_factory):
             return {"residual": network(state, time[:, None]).numpy()}
         return run_session(sessions[stage], inputs)
 
-    def sample(name, steps, noise, first_steps, tolerances, depth):
+    def sample(name, steps, noise, source, kept, first_steps, tolerances, depth):
         schedule, rows = schedules.schedule(name, steps), np.arange(len(noise), dtype=np.int32)
         tensors = {"schedule": schedule, "timeline": schedule[:, :1].copy()}
-        tensors |= run("start", tensors | {"noise": noise, "first_step": np.float32(first_steps)})
+        tensors |= {"noise": noise, "source": source, "kept": kept.astype(np.float32)}
+        tensors |= run("start", tensors | {"first_step": np.float32(first_steps)})
         tensors |= {
             "positive": rows,
             "negative": rows,
@@ -66,6 +67,7 @@ def sample(tmp_path_factory):
         *_, last = loop.follow(LOOP, workspace, len(schedule), steps)
         assert (last[:, loop.STEPS_DONE] == steps).all()
         assert ran.count("step") == last[:, loop.EVALUATIONS].max(), "nothing is queued in vain"
+        assert np.allclose(workspace.read("estimate"), workspace.read("state"), atol=1e-5)
         return workspace.read("state"), last[:, loop.EVALUATIONS]
 
     return sample
@@ -80,8 +82,9 @@ def sample(tmp_path_factory):
 )
 def test_each_image_follows_the_plain_sampler_whatever_its_neighbours_do(sample, name, steps, images, depth):
     first_steps, tolerances = [int(share**2 * steps) for share, _ in images], [tolerance for _, tolerance in images]
-    noise = np.random.default_rng(steps).standard_normal((len(images), 2, 128), np.float32)
-    states, evaluations = sample(name, steps, noise, first_steps, tolerances, depth)
+    noise, source, draws = np.random.default_rng(steps).standard_normal((3, len(images), 2, 128), np.float32)
+    kept = draws > np.array([0, 9, -1, 9])[: len(images), None, None]
+    states, evaluations = sample(name, steps, noise, source, kept, first_steps, tolerances, depth)
     for index, (first_step, tolerance) in enumerate(zip(first_steps, tolerances, strict=True)):
         times, options = [], {"tolerance": tolerance} if name == "heun" else {}
 
@@ -89,10 +92,11 @@ def test_each_image_follows_the_plain_sampler_whatever_its_neighbours_do(sample,
             times.append(float(time))
             return network(state, time)
 
-        start, mean = torch.from_numpy(noise[index]), MEAN.repeat_interleave(4)
-        assert (
-            relative(states[index], sampler.SAMPLERS[name](counted, start, mean, steps, first_step, **options)) < 1e-5
-        )
+        begin, end, cells = (torch.from_numpy(array[index]) for array in (noise, source, kept))
+        start, mean = begin.lerp(end, first_step / steps), MEAN.repeat_interleave(4)
+        options["kept"] = sampler.Kept(cells, end - begin)
+        wanted = sampler.SAMPLERS[name](counted, start, mean, steps, first_step, **options)
+        assert relative(states[index], wanted) < 1e-5
         assert evaluations[index] == np.count_nonzero(times)
 
 

@@ -17,8 +17,9 @@ from tsubu_runtime.version import __version__ as __version__
 if TYPE_CHECKING:
     from tsubu_runtime.pipeline import Output, Pipeline
     from tsubu_runtime.request.jobs import Job
+    from tsubu_runtime.sampling.previews import Preview
 else:  # on first use, so that a command can take charge of Ctrl-C before the slow imports
-    _MODULES = {"Job": "request.jobs", "Output": "pipeline", "Pipeline": "pipeline"}
+    _MODULES = {"Job": "request.jobs", "Output": "pipeline", "Pipeline": "pipeline", "Preview": "sampling.previews"}
 
     def __getattr__(name: str) -> type:
         if name not in _MODULES:
@@ -38,6 +39,7 @@ __all__ = [
     "OutOfMemory",
     "Output",
     "Pipeline",
+    "Preview",
     "RequestError",
     "TsubuError",
 ]

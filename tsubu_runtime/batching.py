@@ -7,16 +7,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from tsubu_runtime.errors import Cancelled, NumericalError, RequestError, TsubuError
-from tsubu_runtime.pipeline import Output, OutputType, Pipeline, require_output_type
+from tsubu_runtime.pipeline import OnPreview, Output, OutputType, Pipeline, require_output_type
 from tsubu_runtime.process.failures import reporting
 from tsubu_runtime.request.jobs import Job, whole_number
+from tsubu_runtime.request.pictures import PictureLike
 from tsubu_runtime.request.signatures import refuses_other_arguments, require_callback
+from tsubu_runtime.sampling.previews import Preview
 
 MAX_QUEUE = 64
 _FAILURES_WHEN_BROKEN = 3
@@ -39,6 +41,7 @@ class Unavailable(TsubuError):
 class _Request:
     output_type: OutputType
     size: int
+    on_preview: OnPreview | None
     queued_at: float = field(default_factory=time.perf_counter)
     images: dict[int, Any] = field(default_factory=dict)
     evaluations: dict[int, int] = field(default_factory=dict)
@@ -116,7 +119,11 @@ class Batcher:
         original_size: tuple[int, int] | None = None,
         crops_coords_top_left: tuple[int, int] = (0, 0),
         latents: np.ndarray | None = None,
+        image: PictureLike | Sequence[PictureLike] | None = None,
+        mask_image: PictureLike | Sequence[PictureLike] | None = None,
+        strength: float | None = None,
         output_type: OutputType = "pil",
+        on_preview: OnPreview | None = None,
     ) -> Output:
         """Takes a `Pipeline`'s arguments, but for the callback."""
         self._pipe.require_own_process()
@@ -135,16 +142,27 @@ class Batcher:
             original_size=original_size,
             crops_coords_top_left=crops_coords_top_left,
             latents=latents,
+            image=image,
+            mask_image=mask_image,
+            strength=strength,
         )
-        return await self.run(jobs, output_type)
+        return await self.run(jobs, output_type, on_preview)
 
     @refuses_other_arguments
-    async def run(self, jobs: Sequence[Job], output_type: OutputType = "pil") -> Output:
-        """Runs jobs from `Pipeline.plan`. The timings are those of the batches that they were in, and `queue`."""
+    async def run(
+        self, jobs: Sequence[Job], output_type: OutputType = "pil", on_preview: OnPreview | None = None
+    ) -> Output:
+        """Runs jobs from `Pipeline.plan`. The timings are those of the batches that they were in, and `queue`.
+
+        `on_preview` is called on the event loop, so it can neither hold up nor fail the other requests of a batch.
+        """
         self._pipe.require_own_process()
         require_output_type(output_type)
         jobs = list(self._pipe.own(jobs))
-        request = _Request(output_type, len(jobs))
+        self._pipe.require_previews(on_preview)
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        show = (lambda preview: soon(on_preview, preview)) if on_preview else None
+        request = _Request(output_type, len(jobs), show)
         self._admit([_Picture(request, index, job) for index, job in enumerate(jobs)])
         try:
             await asyncio.wrap_future(request.outcome)
@@ -211,10 +229,21 @@ class Batcher:
         def still_wanted(*_: int) -> bool:
             return not all(request.outcome.done() for request in requests)
 
+        # Copies, since two requests may have sent the same job.
+        owners = {replace(picture.job): picture for picture in batch}
+
+        def pass_on(preview: Preview) -> None:
+            picture = owners[preview.job]
+            if picture.request.on_preview and not picture.request.outcome.done():
+                with contextlib.suppress(RuntimeError):  # its event loop has closed
+                    picture.request.on_preview(replace(preview, job=picture.job))
+
         if not still_wanted():
             return
         try:
-            output = self._pipe.run([picture.job for picture in batch], requests[0].output_type, still_wanted)
+            on_preview = pass_on if any(request.on_preview for request in requests) else None
+            output = self._pipe.run(list(owners), requests[0].output_type, still_wanted, on_preview)
+            output = replace(output, jobs=[picture.job for picture in batch])
             if self._on_batch:
                 self._on_batch(output)
         except Cancelled:

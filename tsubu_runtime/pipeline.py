@@ -19,19 +19,25 @@ from tsubu_runtime.bundle.manifest import MAX_TOKENS
 from tsubu_runtime.errors import BackendError, Cancelled, RequestError
 from tsubu_runtime.process import forks
 from tsubu_runtime.process.failures import reporting_memory, suggesting_fewer
-from tsubu_runtime.request.jobs import Job, Planner, shown, whole_number
+from tsubu_runtime.request.jobs import MAX_SEED, Job, Planner, shown, whole_number
+from tsubu_runtime.request.pictures import PictureLike
 from tsubu_runtime.request.signatures import refuses_other_arguments, require_callback
-from tsubu_runtime.sampling.rows import from_patches
+from tsubu_runtime.sampling import masks
+from tsubu_runtime.sampling.noise import generator
+from tsubu_runtime.sampling.previews import Preview
+from tsubu_runtime.sampling.rows import from_patches, to_patches
 from tsubu_runtime.sampling.selection import choose_backend
-from tsubu_runtime.sampling.stages import Encoded, Stages
+from tsubu_runtime.sampling.stages import Encoded, Sources, Stages, steps_to_run
 
 OutputType = Literal["pil", "np", "latent"]
 Callback = Callable[[int, int], object]
 """Called with the steps done and the total. Returning False cancels."""
+OnPreview = Callable[[Preview], object]
+"""Called for each picture after each of its steps."""
 
 MAX_THREADS = 1024
 PHASES = ("encoder", "conditioner", "step", "decoder")
-"""The keys of an output's timings."""
+"""The keys of an output's timings. With an edit there is also "vae_encoder"."""
 
 logger = logging.getLogger("tsubu")
 
@@ -103,8 +109,12 @@ class Pipeline:
         original_size: tuple[int, int] | None = None,
         crops_coords_top_left: tuple[int, int] = (0, 0),
         latents: np.ndarray | None = None,
+        image: PictureLike | Sequence[PictureLike] | None = None,
+        mask_image: PictureLike | Sequence[PictureLike] | None = None,
+        strength: float | None = None,
         output_type: OutputType = "pil",
         callback: Callback | None = None,
+        on_preview: OnPreview | None = None,
     ) -> Output:
         """Makes pictures. Image i uses `seed + i`. Pairs have the vertical value first, as in SDXL."""
         jobs = self.plan(
@@ -121,58 +131,104 @@ class Pipeline:
             original_size=original_size,
             crops_coords_top_left=crops_coords_top_left,
             latents=latents,
+            image=image,
+            mask_image=mask_image,
+            strength=strength,
         )
         if dropped := max(max(job.prompt.dropped, job.negative_prompt.dropped) for job in jobs):
             logger.warning("a prompt is truncated to %d tokens; %d were cut off", MAX_TOKENS - 1, dropped)
-        return self.run(jobs, output_type, callback)
+        return self.run(jobs, output_type, callback, on_preview)
 
     @refuses_other_arguments
     @reporting_memory()
-    def run(self, jobs: Sequence[Job], output_type: OutputType = "pil", callback: Callback | None = None) -> Output:
+    def run(
+        self,
+        jobs: Sequence[Job],
+        output_type: OutputType = "pil",
+        callback: Callback | None = None,
+        on_preview: OnPreview | None = None,
+    ) -> Output:
         """Runs jobs of one size from `plan`."""
         jobs = list(self.own(jobs))
         if len({job.batch_key[:2] for job in jobs}) != 1:
             raise RequestError("`run` needs at least one job, and all of one size; `stream` takes any")
         require_callback("callback", callback, "done", "total")
-        total, done = sum(batch[0].steps for batch in self._batches(jobs)), itertools.count(1)
+        total, done = sum(map(steps_to_run, self._batches(jobs))), itertools.count(1)
 
         def after_step() -> None:
             if callback and callback(next(done), total) is False:
                 raise Cancelled("the callback cancelled the call")
 
-        outputs = list(self.stream(jobs, output_type, after_step if callback else None))
+        outputs = list(self.stream(jobs, output_type, after_step if callback else None, on_preview))
         images = [image for output in outputs for image in output.images]
-        timings = {stage: sum(output.timings[stage] for output in outputs) for stage in outputs[0].timings}
+        stages = dict.fromkeys(stage for output in outputs for stage in output.timings)
+        timings = {stage: sum(output.timings.get(stage, 0) for output in outputs) for stage in stages}
         evaluations = [count for output in outputs for count in output.evaluations]
         with suggesting_fewer(len(jobs)), reporting_memory():
             return Output(images if output_type == "pil" else np.stack(images), jobs, timings, evaluations)
 
     @refuses_other_arguments
     def stream(
-        self, jobs: Iterable[Job], output_type: OutputType = "pil", after_step: Callable[[], None] | None = None
+        self,
+        jobs: Iterable[Job],
+        output_type: OutputType = "pil",
+        after_step: Callable[[], None] | None = None,
+        on_preview: OnPreview | None = None,
     ) -> Iterator[Output]:
         """Gives one output for each batch, so any number of jobs runs in flat memory."""
         require_output_type(output_type)
         require_callback("after_step", after_step)
+        self.require_previews(on_preview)
         encoded: Encoded = {}
+        sources: Sources = {}
         for batch in self._batches(self.own(jobs)):
             clock = _Clock()
             with suggesting_fewer(len(batch)), reporting_memory(), self._turn() as stages:
                 with clock("encoder"):
                     encoded = stages.encode(batch, encoded)
+                if any(job.edit for job in batch):
+                    with clock("vae_encoder"):
+                        sources = stages.encode_sources(batch, sources)
                 with clock("conditioner"):
-                    conditions = stages.condition(batch, encoded)
+                    conditions = stages.condition(batch, encoded, sources)
                 with clock("step"):
-                    samples = stages.sample(batch, conditions, after_step)
+                    samples = stages.sample(batch, conditions, after_step, on_preview)
                 with clock("decoder"):
-                    patches = samples.patches
-                    arrays = from_patches(patches) if output_type == "latent" else list(map(stages.decode, patches))
+                    if output_type == "latent":
+                        arrays = list(from_patches(samples.patches))
+                    else:
+                        each = zip(samples.patches, batch, strict=True)
+                        arrays = [masks.paste(stages.decode(patches), job.edit) for patches, job in each]
             with suggesting_fewer(len(batch)), reporting_memory():
                 if output_type == "pil":
                     images: Any = [png.to_image(a, self.parameters(job)) for a, job in zip(arrays, batch, strict=True)]
                 else:
                     images = np.asarray(arrays)
             yield Output(images, batch, dict(clock.seconds), samples.evaluations)
+
+    @refuses_other_arguments
+    @reporting_memory()
+    def decode(self, latents: np.ndarray, output_type: Literal["pil", "np"] = "pil") -> Any:
+        """Final states, as `output_type="latent"` gives them, to pictures without parameters."""
+        if not isinstance(output_type, str) or output_type not in ("pil", "np"):
+            raise RequestError(f"decode has no output_type {shown(output_type)}; choose from pil, np", "output_type")
+        pictures: list[Any] = []
+        for patches in to_patches(self.plan.latents(latents)):
+            with self._turn() as stages:
+                pixels = stages.decode(patches)
+            pictures.append(png.to_image(pixels, "") if output_type == "pil" else pixels)
+        return pictures if output_type == "pil" else np.stack(pictures)
+
+    @refuses_other_arguments
+    def noise(self, seed: int, width: int | None = None, height: int | None = None) -> np.ndarray:
+        """[1, 32, H/16, W/16]: as `latents`, it gives the seed's picture."""
+        (job,) = self.plan("", width=width, height=height, seed=whole_number("seed", seed, 0, MAX_SEED))
+        return generator(self.manifest)(job.seed, (1, *job.framing.latent_shape(self.manifest.boundary_mean.shape[0])))
+
+    def require_previews(self, on_preview: OnPreview | None) -> None:
+        require_callback("on_preview", on_preview, "preview")
+        if on_preview and not self.manifest.has_previews:
+            raise RequestError("this bundle has no previews; build it again with this tsubu", "on_preview")
 
     def own(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Passes on jobs that this bundle can run, and refuses anything else."""

@@ -32,7 +32,10 @@ def parameters(job: Job, manifest: Manifest, backend: str, precision: str) -> st
     }
     if job.latent is not None:
         del fields["Seed"]
-    if job.first_step:
+    if job.edit:
+        fields["Edit"] = "image to image" if job.edit.mask is None else "inpainting"
+        fields["Denoising strength"] = job.edit.strength
+    elif job.first_step:
         fields["First step"] = job.first_step
     if (framing.original_width, framing.original_height) != (framing.width, framing.height):
         fields["Original size"] = f"{framing.original_width}x{framing.original_height}"

@@ -306,6 +306,7 @@ class _Context:
 
     def get_tensor_shape(self, name):
         axes = self._axes | {axis[5:]: 32 * size for axis, size in self._axes.items() if str(axis).startswith("grid_")}
+        axes |= {f"grid_{axis}": size // 32 for axis, size in self._axes.items() if axis in ("width", "height")}
         return [axis if isinstance(axis, int) else axes[axis] for axis in self._ports[name].shape]
 
     def update_device_memory_size_for_shapes(self):

@@ -40,7 +40,7 @@ def test_every_stage_builds_and_a_rebuild_redoes_only_what_changed(options, prec
     assert phases(chosen) == []
     if precision == "bf16":
         fewer = replace(chosen, release=replace(chosen.release, buckets=((160, 96),)))
-        shaped = ("start", "step", "update", "decoder")
+        shaped = ("start", "step", "update", "decoder", "vae_encoder")
         assert phases(fewer) == [f"Building the {stage} engine for sm89" for stage in shaped]
 
 

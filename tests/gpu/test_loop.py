@@ -14,6 +14,7 @@ from tests.futures import LATE, grow
 from tests.gpu.test_replay import CHANGES, draw
 from tests.helpers import QUICK, edit_manifest
 from tsubu_export.verify.cases import FP32_LIMIT
+from tsubu_export.verify.collage import collage
 from tsubu_runtime import BackendError, Cancelled, Pipeline
 from tsubu_runtime.backends import gpu
 from tsubu_runtime.sampling.probes import distance
@@ -64,6 +65,18 @@ def test_images_in_one_batch_go_at_their_own_pace_and_nothing_runs_in_vain(fake)
         found, wanted = pipe.run(jobs, "latent"), plain.run(jobs, "latent")
     assert found.evaluations == wanted.evaluations == [8, 11, 1] and fake.driver.evaluations == 11
     assert distance(found.images, wanted.images) < FP32_LIMIT
+
+
+def test_edits_and_previews_work_in_a_mixed_batch(fake):
+    picture, mask = collage((128, 128), 0), np.tri(128, dtype=bool)
+    calls = [{}, {"image": picture, "strength": 0.5}, {"image": picture, "mask_image": mask}]
+    with fake.open() as pipe, Pipeline(fake.folder, "cpu") as plain:
+        jobs, previews = [pipe.plan("a fox", seed=1, num_inference_steps=4, **call)[0] for call in calls], []
+        found, wanted = pipe.run(jobs, "latent", on_preview=previews.append), plain.run(jobs, "latent")
+    assert found.evaluations == wanted.evaluations and distance(found.images, wanted.images) < FP32_LIMIT
+    assert [sum(preview.job is job for preview in previews) for job in jobs] == [4, 2, 4]
+    last = {preview.job: preview.latent for preview in previews}
+    assert distance(np.stack([last[job] for job in jobs]), found.images) < 1e-6
 
 
 def test_a_later_bundle_and_one_of_format_1_replay_as_graphs(fake_cuda, tmp_path, graphs_on):

@@ -7,7 +7,7 @@ from PIL import Image
 
 from scripts.load_test import difference
 from tests.serve.support import picture
-from tsubu_runtime.serve.sizes import nearest_bucket
+from tsubu_runtime.request.edits import nearest_bucket
 
 
 def refusal(api, size):

@@ -25,6 +25,8 @@ def axis_ranges(stage: str, sizes: Sequence[Size], limits: Limits) -> dict[str, 
     def span(values: list[int]) -> Range:
         return min(values), values[0], max(values)
 
+    if stage == "vae_encoder":
+        return {"width": span([width for width, _ in sizes]), "height": span([height for _, height in sizes])}
     if stage == "decoder":
         columns, rows = ([side // PATCH for side in sides] for sides in zip(*sizes, strict=True))
         return {"images": (1, 1, 1), "grid_height": span(rows), "grid_width": span(columns)}

@@ -36,6 +36,7 @@ _DEPENDS_ON: dict[str, tuple[str, ...]] = {
     "start": ("dit", "binding"),
     "update": ("dit", "binding"),
     "decoder": ("vae",),
+    "vae_encoder": ("vae",),
 }
 
 
@@ -75,6 +76,9 @@ class Parts:
             "Writing the tables",
             partial(tables.write_constants, models, sizes, limits),
         )
+        preview = self._part(
+            "preview", _weights(release, "vae"), "Fitting the previews", partial(tables.write_preview, models)
+        )
         targets = self._targets(chosen)
         probes = self._part(
             "probes",
@@ -94,7 +98,7 @@ class Parts:
             reading=self._reading,
             licences=tuple(licences.files),
         )
-        content: dict[str, Any] = text.content | constants.content | probes.content
+        content: dict[str, Any] = text.content | constants.content | preview.content | probes.content
         content |= {
             "size_rounding": models.size_rounding,
             "tolerance": self._tolerance() if error_control else 0.0,

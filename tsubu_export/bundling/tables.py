@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer as RawTokenizer
 
+from tsubu_export.bundling.preview import fit_preview
 from tsubu_export.errors import ReleaseError
 from tsubu_export.graphs import schedules
 from tsubu_export.graphs.denoiser import rope_inputs
@@ -75,6 +76,10 @@ def write_constants(models: Models, sizes: Sequence[Size], limits: Limits, folde
         "buckets": [bucket(*size) for size in sizes],
         "samplers": {name: sampler(name, label) for name, label in schedules.LABELS.items()},
     }
+
+
+def write_preview(models: Models, folder: Path) -> dict[str, Any]:
+    return {"preview": TableFile(folder / "preview.bin").add(fit_preview(models))}
 
 
 def write_probes(models: Models, sizes: Sequence[Size], limits: Limits, folder: Path) -> dict[str, Any]:

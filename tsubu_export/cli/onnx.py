@@ -16,7 +16,7 @@ def onnx(
     release: ReleaseFlags,
     file: Annotated[Path, typer.Argument(help="The .onnx file to write.")],
     graph: Annotated[
-        Literal["dit", "encoder", "conditioner", "start", "step", "update", "decoder"],
+        Literal["dit", "encoder", "conditioner", "start", "step", "update", "decoder", "vae_encoder"],
         typer.Option(help="dit is the model card's five-input network; the others are tsubu's stages."),
     ] = "dit",
     precision: Annotated[Literal["fp32", "fp16", "bf16"], typer.Option(help="That of the matrix products.")] = "fp32",

@@ -92,8 +92,8 @@ class Value:
         return self.op("Shape", start=axis, end=axis + 1, dtype=INT64)
 
 
-def _port(shape: Shape, dtype: ir.DataType, indexes: str | None = None) -> Port:
-    return Port(axes=tuple(shape), dtype="int32" if dtype == INT32 else "float32", indexes=indexes)
+def _port(shape: Shape, dtype: ir.DataType, **details: Any) -> Port:
+    return Port(axes=tuple(shape), dtype="int32" if dtype == INT32 else "float32", **details)
 
 
 class Graph:
@@ -114,8 +114,9 @@ class Graph:
         """What the manifest declares for it."""
         return Stage(inputs=self._inputs, outputs=self._outputs, split=self.split)
 
-    def input(self, name: str, shape: Shape, dtype: ir.DataType = FLOAT, indexes: str | None = None) -> Value:
-        self._inputs[name] = _port(shape, dtype, indexes)
+    def input(self, name: str, shape: Shape, dtype: ir.DataType = FLOAT, **details: Any) -> Value:
+        """`details` are a `Port`'s: what it `indexes`, and its `default`."""
+        self._inputs[name] = _port(shape, dtype, **details)
         raw = ir.Value(name=name, shape=ir.Shape(shape), type=ir.TensorType(dtype))
         self._graph.inputs.append(raw)
         return Value(self, raw, dtype)

@@ -3,7 +3,7 @@
 Each image has its own `place`: the row of the schedule that its next evaluation is for. All of this is FP32.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -21,7 +21,31 @@ LOOP = Loop(
     carried={name: f"next_{name}" for name in _CARRIED},
     result="state",
     progress="progress",
+    estimate="estimate",
 )
+
+
+@dataclass(frozen=True)
+class _Edit:
+    """The straight way from each image's noise to its source picture, and the values that are kept on it."""
+
+    noise: Value  # [B, N, 128], like the others
+    source: Value
+    kept: Value
+
+    @classmethod
+    def declare(cls, graph: Graph, shape: Shape) -> "_Edit":
+        """By default the way leads nowhere and nothing is kept, which is plain sampling."""
+        noise, source = graph.input("noise", shape), graph.input("source", shape, default="noise")
+        return cls(noise, source, _less(0, graph.input("kept", shape, default=0.0)))
+
+    def at(self, time: Value) -> Value:
+        return self.noise + time * (self.source - self.noise)
+
+    def free_length(self, x: Value) -> Value:
+        """Each image's L2 norm, [B, 1, 1]. Kept values have no error, and would hide that of a small mask's."""
+        free = _choose(self.kept, x.graph.constant(0, FLOAT), x)
+        return (free * free).op("ReduceSum", [1, 2]).op("Sqrt")
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,15 @@ class _Walk:
         numbers = self.schedule.take(self.place.reshape(-1, 1).to(INT32))  # [B, 1, columns]
         return dict(zip(COLUMNS, numbers.split([1] * len(COLUMNS)), strict=True))
 
+    def kept_on(self, edit: _Edit) -> "_Walk":
+        """Where a velocity of `source - noise` would have taken the kept values, under any sampler."""
+        return replace(self, state=_choose(edit.kept, edit.at(self.time()), self.state))
+
+    def time(self) -> Value:
+        """Of the state: that of its next row, or 1 at the end."""
+        row = self.row()
+        return _choose(_less(0, row["fewest_left"]), row["time"], self.state.graph.constant(1, FLOAT))
+
     def velocity(self, row: dict[str, Value], residual: Value | None) -> Value:
         unaided = row["of_mean"] * self.mean + row["of_state"] * self.state
         return unaided if residual is None else unaided + row["of_residual"] * residual
@@ -51,15 +84,17 @@ class _Walk:
 
 def start_graph(boundary_mean: Tensor, width: int, dialect: Dialect) -> Graph:
     graph = Graph("start", dialect)
-    noise = graph.input("noise", _state_shape(boundary_mean))
+    edit = _Edit.declare(graph, _state_shape(boundary_mean))
     first_step = graph.input("first_step", ["images"]).unsqueeze(1, 2)
     schedule = graph.input("schedule", ["evaluations", len(COLUMNS)])
     timeline = graph.input("timeline", ["evaluations", width])
 
     earlier = _less(schedule.take(COLUMNS.index("steps_done"), axis=1), first_step)  # [B, 1, E]
-    walk = _Walk(schedule, _mean(graph, boundary_mean), earlier.float().op("ReduceSum", [2]), noise, noise * 0)
+    place = earlier.float().op("ReduceSum", [2])
+    walk = _Walk(schedule, _mean(graph, boundary_mean), place, edit.noise, edit.noise * 0)
     row, at_time_zero = walk.row(), _less(first_step, 1)
-    walk = walk.moved(row, walk.velocity(row, None), walk.previous, at_time_zero)
+    walk = replace(walk, state=edit.at(row["time"]))
+    walk = walk.moved(row, walk.velocity(row, None), walk.previous, at_time_zero).kept_on(edit)
     _outputs("", walk, timeline, width, has_previous=at_time_zero.float(), evaluations=first_step * 0)
     return graph
 
@@ -72,6 +107,7 @@ def update_graph(boundary_mean: Tensor, width: int, dialect: Dialect) -> Graph:
         graph.input(name, ["images"]).unsqueeze(1, 2) for name in ("guidance", "tolerance", "has_previous", "place")
     )
     state, previous = graph.input("state", shape), graph.input("previous", shape)
+    edit = _Edit.declare(graph, shape)
     _, evaluations, _ = graph.input("progress", ["images", 3]).unsqueeze(1).split([1] * 3)
     schedule = graph.input("schedule", ["evaluations", len(COLUMNS)])
     timeline = graph.input("timeline", ["evaluations", width])
@@ -87,15 +123,18 @@ def update_graph(boundary_mean: Tensor, width: int, dialect: Dialect) -> Graph:
     # Error control: where the state has hardly moved, the network would give the same velocity again.
     row = walk.row()
     always = _less(0.999999, tolerance).float() * 1e9  # at 1, even a move that is longer than the state
-    allowed = row["slack"] * (tolerance + always) * _length(walk.state)
-    walk = walk.moved(row, velocity, velocity, _less(_length(walk.state - state), allowed))
+    allowed = row["slack"] * (tolerance + always) * edit.free_length(walk.state)
+    walk = walk.moved(row, velocity, velocity, _less(edit.free_length(walk.state - state), allowed)).kept_on(edit)
     _outputs("next_", walk, timeline, width, has_previous * 0 + 1, evaluations + unfinished.float())
+
+    straight_on = walk.state + (walk.time() * -1 + 1) * walk.previous
+    graph.output("estimate", shape, _choose(edit.kept, edit.source, straight_on))
     return graph
 
 
 def _outputs(prefix: str, walk: _Walk, timeline: Value, width: int, has_previous: Value, evaluations: Value) -> None:
     graph, row, place = timeline.graph, walk.row(), walk.place.reshape(-1)
-    shape = graph.contract.inputs["state" if prefix else "noise"].axes
+    shape = graph.contract.inputs["noise"].axes
     progress = graph.concat([row["steps_done"], evaluations, row["fewest_left"]], -1).reshape(-1, 3)
     graph.output(f"{prefix}state", shape, walk.state)
     graph.output(f"{prefix}previous", shape, walk.previous)
@@ -111,11 +150,6 @@ def _mean(graph: Graph, boundary_mean: Tensor) -> Value:
 
 def _state_shape(boundary_mean: Tensor) -> Shape:
     return ["images", "patches", 4 * len(boundary_mean)]
-
-
-def _length(x: Value) -> Value:
-    """Each image's L2 norm, [B, 1, 1]."""
-    return (x * x).op("ReduceSum", [1, 2]).op("Sqrt")
 
 
 def _less(first: Value | float, second: Value | float) -> Value:

@@ -79,7 +79,7 @@ def schedule(sampler: str, steps: int) -> np.ndarray:
         weights[:, -1] = np.array([1, dt / 2, 0]) + dt / 2 * weights[:, -1]
     steps_done = ends_a_step.cumsum() - ends_a_step
     fewest_left = (1 - repeats)[::-1].cumsum()[::-1] + repeats
-    slack = repeats * 4 * time  # an early error has longer to grow
+    slack = repeats * 4 * time * min(1, steps / 28)  # an early error has longer to grow, and a long step carries it far
     rows = np.stack([time, cos, sin - cos, np.sin(math.pi * time), *weights, slack, steps_done, fewest_left], 1)
     idle = dict.fromkeys(COLUMNS, 0.0) | {"time": time[-1], "keep": 1, "steps_done": steps}
     return np.vstack([rows, *[list(idle.values())] * (ROW_MULTIPLE - len(rows) % ROW_MULTIPLE)]).astype(np.float32)

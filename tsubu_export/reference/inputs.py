@@ -39,6 +39,17 @@ class Framing(Protocol):
     def rounding(self) -> str: ...
 
 
+class Edit(Protocol):
+    """A picture to start from, at the size of the result, and where to repaint it."""
+
+    @property
+    def pixels(self) -> np.ndarray: ...
+    @property
+    def mask(self) -> np.ndarray | None: ...
+    @property
+    def strength(self) -> float: ...
+
+
 class Request(Protocol):
     """The settings of one picture. The runtime's `Job` has them, beside results of its own that are never read here."""
 
@@ -54,6 +65,10 @@ class Request(Protocol):
     def guidance(self) -> float: ...
     @property
     def seed(self) -> int: ...
+    @property
+    def sampler(self) -> str: ...
+    @property
+    def edit(self) -> Edit | None: ...
 
 
 def normalize_caption(caption: str) -> str:

@@ -46,6 +46,10 @@ class Models:
         return torch.nn.Module.bfloat16(copy.deepcopy(self.vae, {id(self.vae.encoder): torch.nn.Identity()}))
 
     @cached_property
+    def bf16_vae_encoder(self) -> Any:
+        return torch.nn.Module.bfloat16(copy.deepcopy(self.vae, {id(self.vae.decoder): torch.nn.Identity()}))
+
+    @cached_property
     def empty_hidden(self) -> Tensor:
         """[1, 1, width]"""
         return self.encode(self.embed(self.tokenize(""))[None])
@@ -61,6 +65,12 @@ class Models:
         """Unpadded prompts [B, L, width] to their hidden states, computed in FP32 or in BF16."""
         encoder, inputs = (self.encoder, embeddings.bfloat16()) if bf16 else (self.fp32_encoder, embeddings)
         return encoder(inputs_embeds=inputs, use_cache=False).last_hidden_state.float()
+
+    def encode_pixels(self, pixels: Tensor, bf16: bool = False) -> Tensor:
+        """[B, H, W, 3] in [0, 1] to the state that the sampler would end at."""
+        mean, std = (values.to(pixels.device).view(-1, 1, 1) for values in (self.latents_mean, self.latents_std))
+        vae, signed = self.bf16_vae_encoder if bf16 else self.vae, pixels.permute(0, 3, 1, 2) * 2 - 1
+        return (vae.encode(signed.bfloat16() if bf16 else signed).latent_dist.mean.float() - mean) / std
 
     def decode(self, latent: Tensor, bf16: bool = False) -> Tensor:
         """The sampler's final state to [B, H, W, 3], scaled to [0, 1] but not yet clamped."""

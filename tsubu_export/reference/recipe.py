@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tsubu_export.reference import sampler
+from tsubu_export.reference import editing, sampler
 from tsubu_export.reference.inputs import PIXELS_PER_LATENT, Request, cuda_randn, micro_scalars
 from tsubu_export.reference.models import Models
 
@@ -49,7 +49,7 @@ def encode_jobs(models: Models, jobs: Sequence[Request], bf16: bool) -> list[tup
 
 
 def denoise(models: Models, jobs: Sequence[Request], texts: Sequence[tuple[Tensor, Tensor]], bf16: bool) -> Tensor:
-    """Heun sampling of jobs that share a size, a step count and a guidance scale. `bf16` is BF16 autocast."""
+    """Of jobs that share a size, a sampler, its steps and a guidance scale, or of one edit. `bf16` is BF16 autocast."""
     device = texts[0][0].device
     scalars = size_scalars(jobs).to(device)
 
@@ -59,11 +59,19 @@ def denoise(models: Models, jobs: Sequence[Request], texts: Sequence[tuple[Tenso
         return sampler.guide(positive, negative, jobs[0].guidance)
 
     mean = models.boundary_mean.to(device).view(-1, 1, 1)
-    return sampler.heun(residual, starting_noise(models, jobs, device), mean, jobs[0].steps)
+    state, first_step, kept = starting_noise(models, jobs, device), 0, None
+    if edit := jobs[0].edit:
+        state, first_step, kept = editing.beginning(models, edit, state, jobs[0].steps, bf16)
+    return sampler.SAMPLERS[jobs[0].sampler](residual, state, mean, jobs[0].steps, first_step, kept)
 
 
 def sample(models: Models, jobs: Sequence[Request], bf16: bool = False) -> Tensor:
     return denoise(models, jobs, encode_jobs(models, jobs, bf16), bf16)
+
+
+def picture(models: Models, job: Request, bf16: bool = False) -> Tensor:
+    """[1, H, W, 3] in [0, 1]. The card decodes in FP32."""
+    return editing.paste(models.decode(sample(models, [job], bf16)).clamp(0, 1), job.edit)
 
 
 class _Fp32Kernels(TorchDispatchMode):

@@ -17,10 +17,12 @@ from tsubu_export.graphs.layers import MASKED
 from tsubu_export.model import layers
 from tsubu_export.reference import recipe
 from tsubu_export.reference.models import Models
+from tsubu_export.verify.collage import collage
 from tsubu_export.verify.updates import sampler_cases
 from tsubu_runtime.backends import Arrays
 from tsubu_runtime.bundle.manifest import Precision, Size
 from tsubu_runtime.bundle.tokenizer import Prompt
+from tsubu_runtime.request.edits import Edit
 from tsubu_runtime.request.framing import Framing
 from tsubu_runtime.request.jobs import Job
 from tsubu_runtime.sampling.probes import distance
@@ -86,6 +88,7 @@ class Cases:
         yield from self._denoiser(self.jobs(self.oblong, min(3, self._max_batch)))
         yield from self._sampler(self.oblong, min(3, self._max_batch))
         yield self._decoder(self.oblong)
+        yield self._vae_encoder(self.oblong)
 
     def full(self) -> Iterator[Case]:
         """Every bucket alone and in the largest batch, and every batch size."""
@@ -98,6 +101,7 @@ class Cases:
                 yield from self._denoiser(self.jobs(size, count))
                 yield from self._sampler(size, count)
             yield self._decoder(size)
+            yield self._vae_encoder(size)
 
     def jobs(self, size: Size, count: int, steps: int = 28) -> list[Job]:
         """In turn: a short prompt; a long one with a negative prompt and a crop; one without guidance."""
@@ -111,6 +115,20 @@ class Cases:
             replace(plain, prompt=prompt(NEGATIVE), guidance=1.0, seed=3),
         ]
         return list(itertools.islice(itertools.cycle(kinds), count))
+
+    def edits(self, size: Size, steps: int) -> list[Job]:
+        """Inpainting from noise, image to image, and inpainting from midway. The mask's edges cut through cells."""
+        rows, columns = np.indices(size[::-1])
+        mask = (columns > size[0] // 3 + rows // 4) & (rows < size[1] - 21)
+        edits = [
+            Edit(collage(size, 0), mask, 1.0),
+            Edit(collage(size, 1), None, 0.5),
+            Edit(collage(size, 2), ~mask, 0.75),
+        ]
+        jobs = self.jobs(size, len(edits), steps)
+        return [
+            replace(job, edit=edit, first_step=edit.first_step(steps)) for job, edit in zip(jobs, edits, strict=True)
+        ]
 
     def _prompt(self, text: str) -> Prompt:
         return Prompt(text, tuple(self._models.tokenize(text)), 0)
@@ -132,6 +150,12 @@ class Cases:
         latent = recipe.starting_noise(self._models, self.jobs(size, 1))
         results = twice(lambda bf16: {"pixels": self._models.decode(latent, bf16)})
         return Case("decoder", "{}x{}".format(*size), {"patches": to_patches(latent.numpy())}, *results)
+
+    def _vae_encoder(self, size: Size) -> Case:
+        pixels = torch.from_numpy(collage(size, 0))[None] / 255
+        latents = twice(lambda bf16: {"latent": self._models.encode_pixels(pixels, bf16)})
+        results = ({"patches": to_patches(each["latent"])} for each in latents)
+        return Case("vae_encoder", "{}x{}".format(*size), {"pixels": pixels.numpy()}, *results)
 
     def _denoiser(self, jobs: list[Job]) -> Iterator[Case]:
         """The conditioner, then the step on PyTorch's conditions."""

@@ -43,8 +43,9 @@ class Trial:
     @classmethod
     def of(cls, models: Models, jobs: Sequence[Job], kind: Literal["np", "latent"]) -> "Trial":
         def compute(bf16: bool) -> dict[str, Tensor]:
-            latents = [recipe.sample(models, [job], bf16) for job in jobs]
-            return {kind: torch.cat([x if kind == "latent" else models.decode(x).clamp(0, 1) for x in latents])}
+            if kind == "latent":
+                return {kind: torch.cat([recipe.sample(models, [job], bf16) for job in jobs])}
+            return {kind: torch.cat([recipe.picture(models, job, bf16) for job in jobs])}
 
         fp32, bf16 = twice(compute)
         return cls(jobs, kind, fp32[kind], bf16[kind])
@@ -68,6 +69,7 @@ class Trial:
             result = np.full_like(self.fp32, np.inf)
         framing, exact = jobs[0].framing, pipe.precision == "fp32" and not tolerance
         label = f"{framing.width}x{framing.height}, batch {len(jobs)}, {jobs[0].steps} steps"
+        label += ", edits" if any(job.edit for job in jobs) else ""
         label += f", tolerance {tolerance:g}" if tolerance else ""
         where = (pipe.backend, pipe.precision, "pipeline", label)
         if self.kind == "latent":

@@ -1,8 +1,9 @@
 """The quick check that `build` makes, and the full one of `verify`."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -72,7 +73,8 @@ def verify(
             if manifest.format == 1 and case.stage in ("start", "step", "update"):
                 continue  # its one stage for these three is checked below, by its own probes and through the loop
             report(f"Checking the {case.stage}: {case.label}")
-            verdict.findings += [finding for loaded, _ in running for finding in compare(case, loaded)]
+            able = [loaded for loaded, _ in running if case.stage in loaded.target.stages]
+            verdict.findings += [finding for loaded in able for finding in compare(case, loaded)]
         for size in sizes:
             report("Checking the tables and the loop: {}x{}".format(*size))
             trial = Trial.of(models, cases.jobs(size, 1, steps=2), "latent")
@@ -90,4 +92,21 @@ def verify(
                 verdict.findings.append(finding)
                 caption = f"{pipe.backend} {pipe.precision}"
                 verdict.pictures += [(caption, *pair) for pair in zip(trial.fp32, result, strict=True)]
+        if editors := [pipe for loaded, pipe in running if "vae_encoder" in loaded.target.stages]:
+            report("Checking edits")
+            _verify_edits(models, cases, editors, verdict)
     return verdict
+
+
+def _verify_edits(models: Models, cases: Cases, pipes: list[Pipeline], verdict: Verdict) -> None:
+    """Final states under each sampler, and pictures."""
+    size, samplers = cases.sizes[0], pipes[0].manifest.samplers
+    for job, name in zip(cases.edits(size, steps=4), itertools.cycle(samplers), strict=False):
+        trial = Trial.of(models, [replace(job, sampler=name)], "latent")
+        verdict.findings += [trial.run(pipe)[0] for pipe in pipes]
+    trial = Trial.of(models, cases.edits(cases.oblong, steps=8), "np")
+    for pipe in pipes:
+        finding, result = trial.run(pipe)
+        verdict.findings.append(finding)
+        caption = f"{pipe.backend} {pipe.precision}, an edit"
+        verdict.pictures += [(caption, *pair) for pair in zip(trial.fp32, result, strict=True)]

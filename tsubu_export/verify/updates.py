@@ -14,7 +14,7 @@ from tsubu_export.reference.models import Models
 from tsubu_runtime.backends import Arrays
 from tsubu_runtime.bundle.manifest import PATCH, Size
 
-_STEPS = 4
+_STEPS = 24
 _GUIDANCE = 3.0
 
 
@@ -25,19 +25,28 @@ class _Image(NamedTuple):
 
 
 def sampler_cases(models: Models, size: Size, count: int) -> Iterator[tuple[str, Arrays, Arrays]]:
-    """(stage, inputs, outputs) for Heun. The images are at different places, and just either side of the tolerance."""
+    """(stage, inputs, outputs) for Heun. The images are at different places, and just either side of the tolerance.
+
+    All are edits, and every other one keeps some of its source.
+    """
     images = list(itertools.islice(itertools.cycle([_Image(0, True), _Image(1, False), _Image(1, True)]), count))
     generator, mean = torch.Generator().manual_seed(0), models.boundary_mean.repeat_interleave(4)
     state, previous, positive, negative = torch.randn(4, count, size[0] * size[1] // PATCH**2, 128, generator=generator)
+    noise, source, draws = torch.randn(3, *state.shape, generator=generator)
+    kept = (draws > 0) & (torch.arange(count) % 2 == 0).view(-1, 1, 1)
     schedule = torch.from_numpy(schedules.schedule("heun", _STEPS))
     timeline = torch.randn(len(schedule), models.release.spec.width, generator=generator)
-    tables = {"schedule": schedule, "timeline": timeline}
+    tables = {"schedule": schedule, "timeline": timeline, "noise": noise, "source": source, "kept": kept.float()}
+
+    def keeping(index: int, x: Tensor, step: int) -> Tensor:
+        return torch.where(kept[index], noise[index].lerp(source[index], step / _STEPS), x)
 
     def started(index: int, image: _Image) -> dict[str, Tensor | float]:
-        velocity = sampler.velocity(state[index], torch.tensor(0.0), torch.tensor(0.0), mean) * (image.step == 0)
+        x = noise[index].lerp(source[index], image.step / _STEPS)
+        velocity = sampler.velocity(x, torch.tensor(0.0), torch.tensor(0.0), mean) * (image.step == 0)
         place = max(1, 2 * image.step)
         return {
-            "state": state[index] + velocity / _STEPS,
+            "state": keeping(index, x + velocity / _STEPS, max(1, image.step)),
             "previous": velocity,
             "has_previous": image.step == 0,
             "place": place,
@@ -52,18 +61,28 @@ def sampler_cases(models: Models, size: Size, count: int) -> Iterator[tuple[str,
         )
         velocity = sampler.velocity(state[index], time, residual, mean)
         x = state[index] + (velocity - previous[index]) / (2 * _STEPS)
-        tolerance = float((x - state[index]).norm() / x.norm() / (4 * time)) * (1.01 if image.skips else 0.99)
-        if image.skips:
-            x = x + velocity / _STEPS
+        free = ~kept[index]
+        tolerance = float((x - state[index])[free].norm() / x[free].norm() / sampler.slack(time, _STEPS))
+        estimate = keeping(index, x + (1 - time) * velocity, _STEPS)
+        x = keeping(index, x + velocity / _STEPS * image.skips, image.step + 1 + image.skips)
         place = 2 * image.step + 2 + image.skips
         progress = torch.tensor([image.step + 1.0, 6, _STEPS - image.step - 1 - image.skips])
-        outputs = {"state": x, "previous": velocity, "place": place, "time": timeline[place], "progress": progress}
-        return {"tolerance": tolerance, "next_has_previous": 1} | {
-            f"next_{name}": value for name, value in outputs.items()
+        outputs: dict[str, Tensor | float] = {
+            "state": x,
+            "previous": velocity,
+            "place": place,
+            "time": timeline[place],
+            "progress": progress,
         }
+        others: dict[str, Tensor | float] = {
+            "tolerance": tolerance * (1.01 if image.skips else 0.99),
+            "estimate": estimate,
+            "next_has_previous": 1,
+        }
+        return others | {f"next_{name}": value for name, value in outputs.items()}
 
     first_steps = torch.tensor([float(image.step) for image in images])
-    inputs = tables | {"noise": state, "first_step": first_steps}
+    inputs = tables | {"first_step": first_steps}
     yield "start", _arrays(inputs), _arrays(_stacked(list(itertools.starmap(started, enumerate(images)))))
 
     outputs = _stacked(list(itertools.starmap(updated, enumerate(images))))

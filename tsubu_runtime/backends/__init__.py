@@ -2,6 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -44,13 +45,16 @@ class Backend(ABC):
 
     def __init__(self, bundle: Bundle, target: Target, threads: int | None = None) -> None:
         """Subclasses load the needed stages, and raise `BackendError` when they can't."""
-        self.bundle, self.target, self._loaded = bundle, target, set(bundle.manifest.needed_stages)
+        self.bundle, self.target, self._ready = bundle, target, set(bundle.manifest.needed_stages)
+        self._in_memory = set(self._ready)
         self.support = self.detect()
         self.device = self.support.device
         self.precision = target.precision
         cores = usable_cores()
         self.threads = min(threads or cores, cores)
         """The most that may work at once."""
+        self.vet: Callable[[Backend, str], None] | None = None
+        """Checks an optional stage once it has loaded, and raises if it must not be used."""
         forks.never_free_in_a_child(self)
 
     @classmethod
@@ -69,19 +73,30 @@ class Backend(ABC):
 
     def run(self, stage: str, inputs: Arrays) -> Arrays:
         """Inputs are C-contiguous and may be read-only. The results belong to the caller."""
-        if stage not in self._loaded:
-            if stage not in self.target.stages:
-                raise BackendError(
-                    f"{self.bundle.folder} has no {stage} stage for {self.name}. "
-                    f"{build_here(self.bundle.folder, self.bundle.manifest, self.name)}"
-                )
-            self._load(stage)
-            self._loaded.add(stage)
+        if stage not in self._ready:
+            self._load_optional(stage)
         return self._run(stage, inputs)
 
     def workspace(self, tensors: Arrays) -> AbstractContextManager[Workspace]:
         """For one run of the loop. `tensors` has every input of its body that the body doesn't make."""
         return nullcontext(InMemory(self.run, self.bundle.manifest.stages, tensors))
+
+    def _load_optional(self, stage: str) -> None:
+        if stage not in self.target.stages:
+            raise BackendError(
+                f"{self.bundle.folder} has no {stage} stage for {self.name}. "
+                f"{build_here(self.bundle.folder, self.bundle.manifest, self.name)}"
+            )
+        if stage not in self._in_memory:
+            self._load(stage)
+            self._in_memory.add(stage)
+        self._ready.add(stage)
+        try:
+            if self.vet:
+                self.vet(self, stage)
+        except BaseException:
+            self._ready.remove(stage)
+            raise
 
     def _load_side_by_side(self) -> None:
         """The needed stages, starting with those that take longest."""

@@ -154,8 +154,9 @@ class Runner:
         inputs = {name: tensors[name] for stage in stages for name in stage.inputs if name not in made}
         body = self._body(_describe(inputs))
         addresses = self._place(body.launches.values(), inputs, {n: tensors[n] for n in self._loop.scanned.values()})
+        outputs = {name: tensor for launch in body.launches.values() for name, tensor in launch.outputs.items()}
         try:
-            yield _OnGpu(self._device, body, _describe(inputs), addresses)
+            yield _OnGpu(self._device, body, _describe(inputs) | outputs, addresses)
         finally:
             self._device.wait()
 

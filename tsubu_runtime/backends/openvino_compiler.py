@@ -38,7 +38,10 @@ class Compiler:
         if self.identity is None or (found := cache.fetch(self._key(lanes, shape))) is None:
             return None
         content, mapping = found
-        compiled = self.from_exported(np.frombuffer(content, np.uint8), lanes, mapping)
+        try:
+            compiled = self.from_exported(np.frombuffer(content, np.uint8), lanes, mapping)
+        except RuntimeError:  # compiling says what is wrong, if anything but this entry is
+            return None
         compiled.release_pages()
         return compiled
 

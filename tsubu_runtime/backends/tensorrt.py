@@ -24,7 +24,7 @@ from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process.interrupts import deferred_interrupt
 
 RTX = libraries.TENSORRTS["tensorrt_rtx"]
-_TUNED = ("step", "decoder")
+_TUNED = ("step", "decoder", "vae_encoder")
 _errors: deque[str] = deque(maxlen=8)
 
 

@@ -87,6 +87,8 @@ class Loop(Record):
     """The carried tensor that ends as the picture's patches."""
     progress: str | None = None
     """The carried tensor that says how far each image is. With none, there is one evaluation for each row."""
+    estimate: str | None = None
+    """The output of the body that predicts the result."""
 
     @model_validator(mode="after")
     def _reads_what_it_carries(self) -> Self:
@@ -107,5 +109,7 @@ class Loop(Record):
                 raise ValueError(f"the loop can't carry {output} into {name}")
             if (inputs[name].axes, inputs[name].dtype) != (outputs[output].axes, outputs[output].dtype):
                 raise ValueError(f"the loop's {output} doesn't fit its {name}")
+        if self.estimate and (self.estimate not in outputs or outputs[self.estimate].axes != inputs[self.result].axes):
+            raise ValueError("the loop's estimate must be an output of its body, with the result's axes")
         if self.progress and inputs[self.progress].axes[1:] != (3,):
             raise ValueError("the loop's progress must be three numbers for each image")

@@ -190,6 +190,8 @@ class Manifest(Record):
     embeddings: Table
     empty_hidden: Table
     boundary_mean: Table
+    preview: Table | None = None
+    """[channels + 1, y, x, 3]: what each channel adds to the colours of a latent cell, and then those at zero."""
     buckets: Annotated[tuple[Bucket, ...], Field(min_length=1), FailFast()]
     """The first is the default."""
     samplers: dict[str, Sampler]
@@ -210,6 +212,10 @@ class Manifest(Record):
     def needed_stages(self) -> tuple[str, ...]:
         """Those of every picture. Any other is optional: a target may lack it, and it loads on first use."""
         return tuple(dict.fromkeys(["encoder", *self.loop.before, *self.loop.body, "decoder"]))
+
+    @property
+    def has_previews(self) -> bool:
+        return bool(self.preview and self.loop.estimate)
 
     def takes(self, tensor: str) -> bool:
         """Whether the loop makes any use of one of the host's tensors."""
@@ -238,6 +244,8 @@ class Manifest(Record):
         self.embeddings.require("embeddings", "bfloat16", -1, -1)
         self.empty_hidden.require("empty_hidden", "float32", 1, self.embeddings.shape[1])
         self.boundary_mean.require("boundary_mean", "float32", -1)
+        if self.preview:
+            self.preview.require("preview", "float32", self.boundary_mean.shape[0] + 1, -1, -1, 3)
         if self.eos_id >= self.embeddings.shape[0]:
             raise ValueError("eos_id has no embedding")
         if any(sampler.rows.shape[1] < self.loop.width for sampler in self.samplers.values()):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tsubu_runtime.bundle.manifest import SizeRounding
+from tsubu_runtime.bundle.manifest import PATCH, SizeRounding
 
 _BITS = {"float64": 24, "float32": 24, "float16": 11, "bfloat16": 8}  # of the finished scalar's significand
 
@@ -33,6 +33,9 @@ class Framing:
         """How far the crop can move right, and down."""
         scale = max(self.width / self.original_width, self.height / self.original_height)
         return round(self.original_width * scale) - self.width, round(self.original_height * scale) - self.height
+
+    def latent_shape(self, channels: int) -> tuple[int, int, int]:
+        return channels, 2 * self.height // PATCH, 2 * self.width // PATCH
 
     def scalars(self) -> np.ndarray:
         """The card's seven."""

@@ -14,7 +14,9 @@ from tsubu_runtime.bundle.manifest import MAX_TOKENS, PATCH, Size, SizeRounding
 from tsubu_runtime.bundle.tokenizer import Prompt
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.process.failures import reporting_memory
+from tsubu_runtime.request.edits import Edit, make_edits
 from tsubu_runtime.request.framing import Framing
+from tsubu_runtime.request.pictures import PictureLike
 from tsubu_runtime.request.signatures import refuses_other_arguments
 
 MAX_SEED = 2**64 - 1
@@ -34,7 +36,8 @@ class Job:
     """[32, H/16, W/16], used in place of the seed's noise."""
     tolerance: float = 0.0
     first_step: int = 0
-    """The step to start at. `latent` is then the state at that step's time."""
+    """The step to start at. Without an edit, `latent` is then the state at that step's time."""
+    edit: Edit | None = None
 
     @property
     def batch_key(self) -> tuple[int, int, int, str]:
@@ -74,6 +77,7 @@ class Planner:
         self._limits, self._samplers, self._tokenizer = manifest.limits, list(manifest.samplers), bundle.tokenizer
         self._channels, self._rounding = manifest.boundary_mean.shape[0], manifest.size_rounding
         self._tolerance_default, self._takes = manifest.tolerance, manifest.takes
+        self._can_edit = "vae_encoder" in manifest.stages and manifest.takes("source")
         self.sizes = [(bucket.width, bucket.height) for bucket in manifest.buckets]
 
     @refuses_other_arguments
@@ -94,6 +98,9 @@ class Planner:
         original_size: tuple[int, int] | None = None,
         crops_coords_top_left: tuple[int, int] = (0, 0),
         latents: np.ndarray | None = None,
+        image: PictureLike | Sequence[PictureLike] | None = None,
+        mask_image: PictureLike | Sequence[PictureLike] | None = None,
+        strength: float | None = None,
     ) -> list[Job]:
         limits = self._limits
         copies = whole_number(
@@ -119,16 +126,22 @@ class Planner:
         )
         tolerance = self._tolerance(self._tolerance_default if tolerance is None else tolerance)
         first = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0, MAX_SEED - count + 1)
+        edits = self._edits(image, mask_image, strength, len(prompts), width, height)
+        if edits[0]:
+            width, height = edits[0].size
         framing = self._framing(width, height, original_size, crops_coords_top_left)
         starts = [None] * count if latents is None else self._latents(latents, count, framing)
 
         texts = {text: self.tokenize(text) for text in set(prompts)}
         texts |= {text: self.tokenize(text, "negative_prompt") for text in set(negatives) - texts.keys()}
-        pairs = zip(prompts, negatives * (len(prompts) // len(negatives)), strict=True)
-        rows = [(texts[text], texts[negative]) for text, negative in pairs for _ in range(copies)]
-        return [
-            Job(*row, framing, steps, sampler, guidance, first + i, starts[i], tolerance) for i, row in enumerate(rows)
-        ]
+        jobs: list[Job] = []
+        for text, negative, edit in zip(prompts, negatives * (len(prompts) // len(negatives)), edits, strict=True):
+            shared = texts[text], texts[negative], framing, steps, sampler, guidance
+            editing = (edit.first_step(steps), edit) if edit and edit.leaves_a_trace else (0, None)
+            jobs += [
+                Job(*shared, first + i, starts[i], tolerance, *editing) for i in range(len(jobs), len(jobs) + copies)
+            ]
+        return jobs
 
     def check(self, job: Any) -> None:
         """Refuses a job that no call could have planned, such as one that was changed with `dataclasses.replace`."""
@@ -147,6 +160,20 @@ class Planner:
             raise RequestError("a prompt holds bytes that are not valid Unicode text; pass it as UTF-8", argument)
         return self._tokenizer(text)
 
+    def latents(self, latents: Any) -> np.ndarray:
+        """Checks final states [B, 32, H/16, W/16] of any bucket, or a single one, and gives them as such an array."""
+        shape, most = tuple(getattr(latents, "shape", ())), self._limits.max_images
+        count = shape[0] if len(shape) == 4 else 1
+        if len(shape) not in (3, 4) or not 1 <= count <= most:
+            raise RequestError(f"latents must be an array [1 to {most}, {self._channels}, H/16, W/16]", "latents")
+        size = shape[-1] * PATCH // 2, shape[-2] * PATCH // 2
+        if size not in self.sizes:
+            raise RequestError(
+                f"latents of shape {shape} are for {format_sizes([size])}; this bundle has {format_sizes(self.sizes)}",
+                "latents",
+            )
+        return self._latents(latents if len(shape) == 4 else latents[None], count, Framing(*size, *size))
+
     def _check(self, job: Any) -> None:
         if not isinstance(job, Job):
             raise RequestError(f"{shown(job)} is not a Job")
@@ -159,7 +186,7 @@ class Planner:
             raise RequestError("this bundle can only start at step 0; build it again with this tsubu")
         if self._sampler(job.sampler) != job.sampler:
             raise RequestError("a job's sampler is in lower case")
-        if job.first_step and job.latent is None:
+        if job.first_step and job.latent is None and job.edit is None:
             raise RequestError("a job with a first_step needs the state at that step as its latent")
         whole_number("seed", job.seed, 0, MAX_SEED)
         framing = job.framing
@@ -171,6 +198,12 @@ class Planner:
             if not isinstance(job.latent, np.ndarray) or job.latent.dtype != np.float32:
                 raise RequestError("a job's latent must be a float32 array")
             self._latents(job.latent[None], 1, framing)
+        if job.edit is not None:
+            self._require_editing()
+            if not (isinstance(job.edit, Edit) and job.edit.fits((framing.width, framing.height))):
+                raise RequestError("a job's edit must come from a plan of its size")
+            if job.first_step != job.edit.first_step(job.steps):
+                raise RequestError("an edit's first_step follows from its strength and its steps")
 
     def _is_prompt(self, prompt: Any) -> bool:
         return (
@@ -209,6 +242,30 @@ class Planner:
             )
         return float(value)
 
+    def _require_editing(self) -> None:
+        if not self._can_edit:
+            raise RequestError(
+                "this bundle can't edit pictures, since it lacks the VAE's encoder; build it again with this tsubu",
+                "image",
+            )
+
+    def _edits(
+        self, image: Any, mask: Any, strength: Any, prompts: int, width: Any, height: Any
+    ) -> Sequence[Edit | None]:
+        if image is None:
+            if mask is not None or strength is not None:
+                needy = "a strength" if mask is None else "a mask"
+                raise RequestError(f"{needy} needs an image to edit; give one, or leave it out", "image")
+            return [None] * prompts
+        self._require_editing()
+        side = self._limits.max_original_side
+        width = None if width is None else whole_number("width", width, 1, side)
+        height = None if height is None else whole_number("height", height, 1, side)
+        buckets = [size for size in self.sizes if width in (None, size[0]) and height in (None, size[1])]
+        if not buckets:
+            self._framing(width, height, None, (0, 0))  # refuses that size
+        return make_edits(image, mask, strength, prompts, buckets)
+
     def _framing(self, width: Any, height: Any, original: Any, corner: Any) -> Framing:
         side = self._limits.max_original_side
         at_fault = "height" if width is None else "width"
@@ -231,7 +288,7 @@ class Planner:
         return framing
 
     def _latents(self, latents: Any, count: int, framing: Framing) -> Any:
-        shape = (count, self._channels, 2 * framing.height // PATCH, 2 * framing.width // PATCH)
+        shape = (count, *framing.latent_shape(self._channels))
         try:
             with np.errstate(over="ignore"):
                 array = np.asarray(latents).astype(np.float32, order="C", casting="same_kind")

@@ -24,6 +24,9 @@ _OTHER_NAMES = {  # those of the commands, of OpenAI's API and of Diffusers
     "generator": "seed",
     "scheduler": "sampler",
     "callback_on_step_end": "callback",
+    "mask": "mask_image",
+    "init_image": "image",
+    "denoising_strength": "strength",
     "device": "backend",
     "engines": "bundle",
 }

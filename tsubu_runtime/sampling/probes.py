@@ -11,7 +11,7 @@ import platformdirs
 
 from tsubu_runtime.backends import Backend
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import Call, Target
+from tsubu_runtime.bundle.manifest import Call
 from tsubu_runtime.bundle.remedies import build_here
 from tsubu_runtime.errors import BackendError, NumericalError, RequestError
 from tsubu_runtime.request.jobs import Job, Planner
@@ -82,17 +82,21 @@ def _job(plan: Planner, call: Call) -> Job:
     )[0]
 
 
-def check_once(bundle: Bundle, target: Target, backend: Backend) -> None:
-    """Runs the probes and the calls, unless the build or an earlier load has passed them in the same setting."""
-    if backend.fingerprint in target.verified_on:
+def check_once(backend: Backend, optional_stage: str = "") -> None:
+    """Checks what every picture needs, or one optional stage, unless it has passed in the same setting before."""
+    bundle = backend.bundle
+    if backend.fingerprint in backend.target.verified_on:
         return
-    setting = backend.fingerprint + bundle.manifest.model_dump_json()
+    setting = backend.fingerprint + optional_stage + bundle.manifest.model_dump_json()
     receipt = platformdirs.user_cache_path("tsubu") / "verified" / hashlib.sha256(setting.encode()).hexdigest()
     with contextlib.suppress(OSError):
         if receipt.exists():
             return
-    comparisons = run_probes(bundle, backend, bundle.manifest.needed_stages), run_calls(bundle, backend)
-    for stage, label, output, found, limit in itertools.chain(*comparisons):
+    comparisons = itertools.chain(
+        run_probes(bundle, backend, [optional_stage] if optional_stage else bundle.manifest.needed_stages),
+        () if optional_stage else run_calls(bundle, backend),
+    )
+    for stage, label, output, found, limit in comparisons:
         if found > limit:
             raise BackendError(
                 f"the {stage} stage is wrong on {backend.fingerprint}: its {output} ({label}) is "

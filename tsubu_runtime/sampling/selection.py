@@ -68,7 +68,8 @@ def _open(bundle: Bundle, name: str, threads: int | None) -> Backend:
         bundle.prepare(target)
         backend = backend_class(target.backend)(bundle, target, threads)
         try:
-            probes.check_once(bundle, target, backend)
+            probes.check_once(backend)
+            backend.vet = probes.check_once
         except BaseException:
             backend.close()
             raise

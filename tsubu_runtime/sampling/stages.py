@@ -7,16 +7,21 @@ from typing import TypeVar
 import numpy as np
 
 from tsubu_runtime.backends import Arrays, Backend
+from tsubu_runtime.backends.workspace import Workspace
 from tsubu_runtime.bundle.contract import with_defaults
 from tsubu_runtime.bundle.folder import Bundle, bf16_to_fp32
 from tsubu_runtime.bundle.manifest import PATCH
 from tsubu_runtime.errors import NumericalError
+from tsubu_runtime.request.edits import Edit
 from tsubu_runtime.request.jobs import Job
-from tsubu_runtime.sampling import loop, noise
+from tsubu_runtime.sampling import loop, masks, noise
+from tsubu_runtime.sampling.previews import Preview
 from tsubu_runtime.sampling.rows import Rows, pad, to_patches
 
 Encoded = Mapping[tuple[int, ...], np.ndarray]
 """Token ids to the encoder's output [L, width]."""
+Sources = Mapping[Edit, np.ndarray]
+"""Edits to their pictures as the sampler's state [N, 128]."""
 _Item = TypeVar("_Item")
 
 
@@ -24,6 +29,11 @@ _Item = TypeVar("_Item")
 class Samples:
     patches: np.ndarray  # [B, H/32, W/32, 128]
     evaluations: list[int]
+
+
+def steps_to_run(jobs: Sequence[Job]) -> int:
+    """Of a batch: those of the picture that starts earliest."""
+    return jobs[0].steps - min(job.first_step for job in jobs)
 
 
 class Stages:
@@ -36,6 +46,8 @@ class Stages:
         self._embeddings = bundle.rows(manifest.embeddings)
         self._empty: Encoded = {(manifest.eos_id,): table(manifest.empty_hidden)}
         self._channels = manifest.boundary_mean.shape[0]
+        self._noise = noise.generator(manifest)
+        self._colours = table(manifest.preview) if manifest.preview else None
         self._samplers = {name: (table(entry.rows), table(entry.starts)) for name, entry in manifest.samplers.items()}
         self._rope = {(b.width, b.height): {"cos": table(b.cos), "sin": table(b.sin)} for b in manifest.buckets}
         for name, (rows, starts) in self._samplers.items():
@@ -53,21 +65,39 @@ class Stages:
             self._require_finite("encoder", [found[ids] for ids in texts])
         return {ids: found[ids] for ids in (*wanted, *self._empty)}
 
-    def condition(self, jobs: Sequence[Job], encoded: Encoded) -> list[Arrays]:
-        """What the loop starts from, for each group of images that run together."""
-        return [self._condition(group, encoded) for group in self._groups(jobs)]
+    def encode_sources(self, jobs: Sequence[Job], known: Sources) -> Sources:
+        """Runs the VAE's encoder on the pictures of the edits that aren't `known`."""
+        edits = dict.fromkeys(job.edit for job in jobs if job.edit)
+        return {edit: known[edit] if edit in known else self._encode_source(edit) for edit in edits}
 
-    def sample(self, jobs: Sequence[Job], conditions: list[Arrays], after_step: Callable[[], None] | None) -> Samples:
+    def condition(self, jobs: Sequence[Job], encoded: Encoded, sources: Sources | None = None) -> list[Arrays]:
+        """What the loop starts from, for each group of images that run together."""
+        return [self._condition(group, encoded, sources or {}) for group in self._groups(jobs)]
+
+    def sample(
+        self,
+        jobs: Sequence[Job],
+        conditions: list[Arrays],
+        after_step: Callable[[], None] | None,
+        on_preview: Callable[[Preview], object] | None = None,
+    ) -> Samples:
+        """`after_step` is called `steps_to_run(jobs)` times, spread evenly over the groups."""
         framing, steps, length = jobs[0].framing, jobs[0].steps, len(self._schedule(jobs[0]))
-        states, evaluations, reported = [], [], 0
-        for index, tensors in enumerate(conditions):
-            counts = np.zeros(len(tensors["noise"]), int)
+        groups, states, evaluations = self._groups(jobs), [], []
+        calls, work = steps_to_run(jobs), sum(map(steps_to_run, groups))
+        called, work_left = 0, work
+        for group, tensors in zip(groups, conditions, strict=True):
+            counts, reached = np.zeros(len(group), int), np.array([job.first_step for job in group])
+            work_left -= steps_to_run(group)
             with self.backend.workspace(tensors) as workspace:
                 for progress in loop.follow(self._loop, workspace, length, steps):
-                    counts[:] = progress[:, loop.EVALUATIONS]
-                    done = (index * steps + min(int(progress[:, loop.STEPS_DONE].min()), steps)) // len(conditions)
-                    while after_step and reported < done:
-                        reported += 1
+                    counts[:], before = progress[:, loop.EVALUATIONS], reached
+                    reached = np.broadcast_to(progress[:, loop.STEPS_DONE].astype(int).clip(max=steps), len(group))
+                    if on_preview:
+                        for preview in self._previews(group, workspace, before, reached):
+                            on_preview(preview)
+                    while after_step and called < (work - work_left - (steps - reached.min())) * calls // work:
+                        called += 1
                         after_step()
                 states.append(workspace.read(self._loop.result))
             evaluations += counts.tolist()
@@ -81,6 +111,25 @@ class Stages:
         self._require_finite("decoder", [pixels])
         return np.clip(pixels, 0, 1, out=pixels)
 
+    def _encode_source(self, edit: Edit) -> np.ndarray:
+        pixels = np.ascontiguousarray(edit.pixels[None] / np.float32(255))
+        patches = self.backend.run("vae_encoder", {"pixels": pixels})["patches"]
+        self._require_finite("vae_encoder", [patches])
+        return patches.reshape(-1, patches.shape[-1])
+
+    def _previews(
+        self, jobs: Sequence[Job], workspace: Workspace, before: np.ndarray, now: np.ndarray
+    ) -> list[Preview]:
+        """One for each step that an image has finished. An evaluation can finish two."""
+        if (now <= before).all() or self._loop.estimate is None or self._colours is None:
+            return []
+        estimates = workspace.read(self._loop.estimate)
+        return [
+            Preview(job, step + 1 - job.first_step, steps_to_run([job]), estimate, self._colours)
+            for job, estimate, first, last in zip(jobs, estimates, before, now, strict=True)
+            for step in range(first, last)
+        ]
+
     def _groups(self, items: Sequence[_Item]) -> list[Sequence[_Item]]:
         return [items] if items and self.backend.batches else [[item] for item in items]
 
@@ -88,8 +137,10 @@ class Stages:
         rows, starts = self._samplers[job.sampler]
         return rows[starts[job.steps] : starts[job.steps + 1]]
 
-    def _condition(self, jobs: Sequence[Job], encoded: Encoded) -> Arrays:
+    def _condition(self, jobs: Sequence[Job], encoded: Encoded, sources: Sources) -> Arrays:
         tensors = self._host_tensors(jobs, encoded)
+        if any(job.edit for job in jobs):
+            tensors |= self._edit_tensors(jobs, tensors["noise"], sources)
         for stage in self._loop.before:
             self._complete(stage, tensors)
             outputs = self.backend.run(stage, {name: tensors[name] for name in self._stages[stage].inputs})
@@ -107,8 +158,8 @@ class Stages:
 
     def _host_tensors(self, jobs: Sequence[Job], encoded: Encoded) -> Arrays:
         framing, rows, schedule = jobs[0].framing, Rows.of(jobs), self._schedule(jobs[0])
-        shape = (self._channels, 2 * framing.height // PATCH, 2 * framing.width // PATCH)
-        latents = [noise.randn(int(job.seed), shape) if job.latent is None else job.latent for job in jobs]
+        shape = framing.latent_shape(self._channels)
+        latents = [self._noise(int(job.seed), shape) if job.latent is None else job.latent for job in jobs]
         columns = {name: at if isinstance(at, int) else slice(*at) for name, at in self._loop.columns.items()}
         return {
             **rows.routing,
@@ -118,6 +169,14 @@ class Stages:
             "noise": to_patches(np.stack(latents)).reshape(len(jobs), -1, 4 * self._channels),
             "first_step": np.array([job.first_step for job in jobs], np.float32),
             "tolerance": np.array([job.tolerance for job in jobs], np.float32),
+        }
+
+    def _edit_tensors(self, jobs: Sequence[Job], noise: np.ndarray, sources: Sources) -> Arrays:
+        """A plain job among them gets the defaults."""
+        shape = jobs[0].framing.latent_shape(self._channels)
+        return {
+            "source": np.stack([sources[job.edit] if job.edit else own for job, own in zip(jobs, noise, strict=True)]),
+            "kept": to_patches(np.stack([masks.kept_cells(job.edit, shape) for job in jobs])).reshape(noise.shape),
         }
 
     def _complete(self, stage: str, tensors: Arrays, made_later: Collection[str] = ()) -> None:

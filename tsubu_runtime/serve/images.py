@@ -13,6 +13,7 @@ from PIL import Image
 from tsubu_runtime import png
 from tsubu_runtime.batching import Unavailable
 from tsubu_runtime.bundle.manifest import Size
+from tsubu_runtime.request.edits import nearest_bucket
 from tsubu_runtime.request.jobs import Job, Planner, format_sizes
 from tsubu_runtime.serve import links, sizes
 from tsubu_runtime.serve.errors import Refusal
@@ -42,7 +43,7 @@ async def generate(service: Service, body: ImageRequest, root: str) -> Response:
     if body.model in _FAMILY and body.model != model:
         raise Refusal(404, "model_not_found", f"this server has the model {model}, not {body.model}", "model")
     size = sizes.accept(body.size, service.plan.sizes, service.settings.fit_sizes)
-    bucket = sizes.nearest_bucket(size, service.plan.sizes)
+    bucket = nearest_bucket(size, service.plan.sizes)
     output = await service.run(await asyncio.to_thread(_jobs, service.plan, body, bucket))
     service.metrics.queue_seconds.observe(output.timings["queue"])
 

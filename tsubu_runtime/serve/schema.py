@@ -28,7 +28,7 @@ class ImageRequest(BaseModel):
     output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP.")
     stream: bool = Field(False, description="Gives one `image_generation.completed` event for each picture.")
 
-    seed: int | None = Field(None, ge=-1, description="ImageData i uses seed + i. -1, like the default, draws one.")
+    seed: int | None = Field(None, ge=-1, description="Picture i uses seed + i. -1, like the default, draws one.")
     negative_prompt: str | None = None
     num_inference_steps: int | None = Field(None, description="Default: 28.")
     guidance_scale: float | None = Field(None, description="Default: 4.")

@@ -1,7 +1,6 @@
 """From the size that a client asks for to a bucket, and back."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -30,16 +29,6 @@ def accept(text: str, buckets: Sequence[Size], fit_sizes: bool) -> Size:
         remedy = ", or start the server with --fit-sizes to have the nearest one resized" if can_fit else ""
     message = f"this bundle has no {format_sizes([size])} bucket; choose from {format_sizes(buckets)}{remedy}"
     raise Refusal(400, "invalid_value", message, "size")
-
-
-def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
-    """The nearest in shape, so that little is cropped. Among equals, the nearest in scale."""
-
-    def distance(bucket: Size) -> tuple[Fraction, Fraction]:
-        across, down = Fraction(size[0], bucket[0]), Fraction(size[1], bucket[1])
-        return max(across / down, down / across), max(across * down, 1 / (across * down))
-
-    return min(buckets, key=distance)
 
 
 def fit(image: Image.Image, size: Size) -> Image.Image:
