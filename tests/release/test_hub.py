@@ -32,6 +32,7 @@ def hub(copy, tmp_path):
 @pytest.mark.parametrize(("model", "asked", "step"), [("small", None, 1000), ("small", 5, 5), ("base", None, 233907)])
 def test_only_the_needed_files_are_fetched(hub, copy, model, asked, step):
     release = open_release(ReleaseOptions(model, snapshot=asked))
+    assert release.describe()["snapshots"] == ([5, 1000] if model == "small" else [233907])
     assert release.digests == copy.open().digests
     assert release.options == ReleaseOptions(model, RELEASE, "a" * 40, step, VAE, vae_revision="b" * 40)
     paths = [unquote(path) for _, path, _ in hub.requests if "/resolve/" in path]

@@ -27,16 +27,14 @@ def onnx(
     if file.exists():
         raise BuildError(f"{file} exists; name another file")
     from tsubu_export import graphs
-    from tsubu_export.proof.verdict import prove
+    from tsubu_export.proof.verdict import proven
     from tsubu_export.reference.models import Models
     from tsubu_export.release import open_release
 
     shared.limit_pytorch(threads)
     opened = open_release(release.options())
     with shared.progress() as report:
-        proof = prove(opened, report)
-    proof.report()
-    models = Models(opened.read_as(proof.reading))
+        models = Models(proven(opened, report))
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         draft = Path(scratch, "draft.onnx")

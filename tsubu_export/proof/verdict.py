@@ -73,6 +73,13 @@ def prove(release: Release, report: Callable[[str], None] = lambda _: None) -> P
         torch.set_num_threads(threads)
 
 
+def proven(release: Release, report: Callable[[str], None] = lambda _: None) -> Release:
+    """Under the reading that the proof finds."""
+    proof = prove(release, report)
+    proof.report()
+    return release.read_as(proof.reading)
+
+
 class _Trial:
     def __init__(self, release: Release, examination: Examination, buckets: tuple[Size, ...], lenient: bool) -> None:
         self._release, self._examination, self._buckets, self._lenient = release, examination, buckets, lenient

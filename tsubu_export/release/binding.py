@@ -43,12 +43,23 @@ class Binding:
         return f"{role} could be {some(names)}. Keep one name in each list of {file.name}, then pass it with --key-map."
 
 
-def bind_file(path: Path, text_width: int, boundary_mean: tuple[float, ...], key_map: Mapping[str, Any]) -> Binding:
-    shapes = read_shapes(path)
-    small = [name for name, shape in shapes.items() if 0 < math.prod(shape) <= LARGEST_CONSTANT]
+def stored_constants(path: Path, boundary_mean: tuple[float, ...]) -> dict[str, str]:
+    """The buffers that the card's formulas make redundant, with what each is."""
+    small = [name for name, shape in read_shapes(path).items() if 0 < math.prod(shape) <= LARGEST_CONSTANT]
     with open_tensors(path) as file:
         meanings = {name: inventory.known_constant(name, file.get_tensor(name), boundary_mean) for name in small}
-    constants = {name: meaning for name, meaning in meanings.items() if meaning and not name.endswith("bias")}
+    return {name: meaning for name, meaning in meanings.items() if meaning and not name.endswith("bias")}
+
+
+def left_out(stored: Shapes, key_map: Mapping[str, Any]) -> dict[str, str]:
+    patterns = key_map.get(IGNORE, [])
+    if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise ReleaseError(f'"{IGNORE}" in the --key-map file must be a list of tensor names; * is a wildcard.')
+    return {name: "listed in --key-map" for name in stored if any(fnmatchcase(name, p) for p in patterns)}
+
+
+def bind_file(path: Path, text_width: int, boundary_mean: tuple[float, ...], key_map: Mapping[str, Any]) -> Binding:
+    shapes, constants = read_shapes(path), stored_constants(path, boundary_mean)
     binding = bind({name: shape for name, shape in shapes.items() if name not in constants}, text_width, key_map)
     for name, meaning in constants.items():
         if meaning == "RoPE frequencies" and 4 * math.prod(shapes[name]) != binding.spec.head_size:
@@ -60,10 +71,7 @@ def bind_file(path: Path, text_width: int, boundary_mean: tuple[float, ...], key
 
 
 def bind(stored: Shapes, text_width: int, key_map: Mapping[str, Any]) -> Binding:
-    patterns = key_map.get(IGNORE, [])
-    if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise ReleaseError(f'"{IGNORE}" in the --key-map file must be a list of tensor names; * is a wildcard.')
-    ignored = {name: "listed in --key-map" for name in stored if any(fnmatchcase(name, p) for p in patterns)}
+    ignored = left_out(stored, key_map)
     shapes = inventory.fuse_adapter_projections(inventory.plain({n: s for n, s in stored.items() if n not in ignored}))
     spec = inventory.infer_spec(shapes, text_width)
     roles = inventory.role_shapes(spec)

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 
@@ -16,6 +19,7 @@ JOIN = " + "  # between stored tensors that fill one role together
 # No remedy deletes a file: it may be the only copy of someone's own work.
 FRESH_COPY = "Mend it, or move it aside and download it again."
 OWN_FILE = "Mend it in an editor."
+OWN_TENSORS = "If it is still being written, wait; otherwise save it again, as safetensors."
 
 
 @contextmanager
@@ -28,7 +32,7 @@ def reading(path: Path, problem: str, remedy: str = FRESH_COPY) -> Iterator[None
         yield
     except FileNotFoundError as error:
         cause = "is a link to a file that is gone" if path.is_symlink() else "is missing"
-        advice = "" if remedy == OWN_FILE else ", or download the file"
+        advice = "" if remedy in (OWN_FILE, OWN_TENSORS) else ", or download the file"
         raise ReleaseError(f"{path} {cause}. Check the path{advice}.") from error
     except OSError as error:
         raise ReleaseError(f"Can't read {path}: {error.strerror or error}.") from error
@@ -49,15 +53,53 @@ def read_object(path: Path, remedy: str = FRESH_COPY) -> dict[str, Any]:
 
 
 @contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    with reading(path, "is truncated or damaged"), safe_open(path, framework="pt") as file:
+def open_tensors(path: Path, remedy: str = FRESH_COPY) -> Iterator[Any]:
+    with reading(path, "is truncated or damaged", remedy), safe_open(path, framework="pt") as file:
         yield file
 
 
-def read_shapes(path: Path) -> dict[str, Shape]:
+def read_shapes(path: Path, remedy: str = FRESH_COPY) -> dict[str, Shape]:
     """Reads the header alone, which also proves that the file has its full length."""
-    with open_tensors(path) as file:
+    with open_tensors(path, remedy) as file:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+
+
+def check_values(tensors: Mapping[str, Tensor], stage: str, path: Path, pretrained: bool = False) -> None:
+    """A matrix of a `pretrained` model can't be all zeros, as one that was never trained can."""
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ReleaseError(f"The {stage} tensor {name} in {path} is {tensor.dtype}. Use unquantized weights.")
+        if not tensor.numel():
+            raise ReleaseError(f"The {stage} tensor {name} in {path} is empty, as a sharded model saves it. Gather it.")
+        # The extremes carry any NaN, and need no mask as large as the embedding table.
+        extremes = torch.stack(torch.aminmax(tensor))
+        if pretrained and tensor.ndim > 1 and not extremes.any():
+            raise ReleaseError(
+                f"The {stage} tensor {name} in {path} is all zeros, as an unfinished copy leaves it. {FRESH_COPY}"
+            )
+        if not extremes.isfinite().all():
+            raise ReleaseError(f"The {stage} tensor {name} in {path} holds NaN or infinity. Use undamaged weights.")
+
+
+def exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (never raises)
+
+
+def own_tensor_file(place: Path, option: str, *usual: str) -> Path:
+    """The safetensors file that a user names, or the one in the folder that they name."""
+    path = Path(os.path.normpath(place.absolute()))
+    if not exists(path):
+        raise ReleaseError(f"{option}: there is no {path}. Check the path.")
+    if path.is_dir():
+        found = sorted(path.glob("[!.]*.safetensors"))
+        found = [file for file in found if file.name in usual] or found or sorted(path.glob("adapter_model.bin"))
+        if len(found) != 1:
+            held = some(file.name for file in found) or "no .safetensors file"
+            raise ReleaseError(f"{option}: the folder {path} holds {held}. Name one file.")
+        (path,) = found
+    if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
+        raise ReleaseError(f"{option}: {path} is a pickle, which can run code when it is read. Save it as safetensors.")
+    return path
 
 
 def file_digest(path: Path) -> str:

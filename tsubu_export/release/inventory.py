@@ -93,7 +93,7 @@ def infer_spec(shapes: Shapes, text_width: int) -> DiTSpec:
     if lora := [name for name in shapes if re.search(r"(^|[._])lora([._]|$)", name, re.IGNORECASE)]:
         raise ReleaseError(
             f"The DiT's weights hold an unmerged LoRA ({some(lora, 1)}), and leaving it out would lose what it "
-            "learnt. Merge it into a copy of the weights, as PEFT's merge_and_unload() does, and build from that."
+            "learnt. Merge it into a copy, as PEFT's merge_and_unload() does, or save it apart and pass it as --lora."
         )
     patches = [shape for shape in shapes.values() if shape[1:] == PATCH_KERNEL]
     if len(patches) != 1:

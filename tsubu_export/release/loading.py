@@ -1,7 +1,7 @@
 """Turns checked files into PyTorch models, as the model card's recipe would."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 from tsubu_export.model.dit import DiT, DiTSpec
-from tsubu_export.release.files import FRESH_COPY, JOIN, open_tensors, read_object, read_shapes, some
+from tsubu_export.release.files import FRESH_COPY, JOIN, check_values, open_tensors, read_object, read_shapes, some
 from tsubu_export.release.reading import Reading
 from tsubu_export.release.sources import VAE_CONFIG, VAE_WEIGHTS
+from tsubu_export.release.tuning import Tuning
 
 if TYPE_CHECKING:
     from diffusers import AutoencoderKL
@@ -26,16 +27,16 @@ def read_dit(path: Path, names: Iterable[str], dtype: torch.dtype) -> dict[str, 
     with open_tensors(path) as file:
         for name in names:
             parts = {part: file.get_tensor(part) for part in name.split(JOIN)}
-            _check_values(parts, "DiT", path)
+            check_values(parts, "DiT", path)
             stored[name] = torch.cat([*parts.values()]).to(dtype)
     return stored
 
 
-def load_dit(path: Path, spec: DiTSpec, reading: Reading) -> DiT:
+def load_dit(path: Path, spec: DiTSpec, reading: Reading, tuning: Tuning) -> DiT:
     with torch.device("meta"):
         model = DiT(spec)
     stored = read_dit(path, reading.names.values(), torch.float32)
-    model.load_state_dict(reading.parameters(stored, model.state_dict()), assign=True)
+    model.load_state_dict(tuning.apply(reading.parameters(stored, model.state_dict()), reading), assign=True)
     return model.eval().requires_grad_(False)
 
 
@@ -48,7 +49,7 @@ def load_encoder(path: Path, text_config: dict[str, Any]) -> "Qwen3_5TextModel":
     model.rotary_emb = type(model.rotary_emb)(model.config)  # its buffers are computed, not stored
     model.to(dtype=torch.bfloat16)  # rounds inv_freq too, as in training
     state = _read_tensors(path)
-    _check_values(state, "text encoder", path, pretrained=True)
+    check_values(state, "text encoder", path, pretrained=True)
     return _assign(model, state, torch.bfloat16, "text encoder", path)
 
 
@@ -85,7 +86,7 @@ def load_vae(folder: Path) -> "AutoencoderKL":
     state = {_current_name(name): tensor for name, tensor in _read_tensors(path).items()}
     for half, prefixes in (("decoder", ("decoder", "post_quant")), ("encoder", ("encoder", "quant"))):
         used = {name: tensor for name, tensor in state.items() if name.startswith(prefixes)}
-        _check_values(used, f"VAE {half}", path, pretrained=True)
+        check_values(used, f"VAE {half}", path, pretrained=True)
     return _assign(model, state, torch.float32, "VAE", path)
 
 
@@ -123,18 +124,3 @@ def _assign(model: Any, state: dict[str, Tensor], dtype: torch.dtype, stage: str
         )
     model.load_state_dict({name: tensor.to(dtype) for name, tensor in state.items()}, assign=True)
     return model.eval().requires_grad_(False)
-
-
-def _check_values(tensors: Mapping[str, Tensor], stage: str, path: Path, pretrained: bool = False) -> None:
-    """A matrix of a `pretrained` model can't be all zeros, as one that was never trained can."""
-    for name, tensor in tensors.items():
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ReleaseError(f"The {stage} tensor {name} in {path} is {tensor.dtype}. Use unquantized weights.")
-        # The extremes carry any NaN, and need no mask as large as the embedding table.
-        extremes = torch.stack(torch.aminmax(tensor))
-        if pretrained and tensor.ndim > 1 and not extremes.any():
-            raise ReleaseError(
-                f"The {stage} tensor {name} in {path} is all zeros, as an unfinished copy leaves it. {FRESH_COPY}"
-            )
-        if not extremes.isfinite().all():
-            raise ReleaseError(f"The {stage} tensor {name} in {path} holds NaN or infinity. Use undamaged weights.")

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 MODELS = ("small", "base", "demo")
 
 Size = tuple[int, int]  # width, height
+TrainedOn = Literal["release", "tsubu"]  # the release's own code, or tsubu's PyTorch model
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,6 @@ class ReleaseOptions:
     allow_missing_hashes: bool = False  # a hash that is there must still match
     allow_untrained: bool = False  # skips the proof that the weights are read rightly
     allow_unproven: bool = False  # takes the best reading even if the proof fails
+    weights: str | None = None  # a file that stands in for the snapshot's DiT
+    loras: tuple[str, ...] = ()  # each is FILE|DIR[:SCALE]
+    trained_on: TrainedOn | None = None  # for those whose names fit both models

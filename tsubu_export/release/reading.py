@@ -25,13 +25,18 @@ class Reading:
     layouts: tuple[Layout, ...] = ()
     size_rounding: SizeRounding = "float64"
 
+    @property
+    def rearranged(self) -> set[str]:
+        """The roles that aren't stored as the card has them."""
+        return {*self.transposed, *(role for layout in self.layouts for role in layout.roles)}
+
     def parameters(self, stored: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A state dict with the shapes of `like`. Tensors that no layout touches are not copied."""
-        state = {role: stored[name].reshape(like[role].shape) for role, name in self.names.items()}
-        for role in self.transposed:
+        """A state dict with the roles and shapes of `like`. Tensors that no layout touches are not copied."""
+        state = {role: stored[self.names[role]].reshape(tensor.shape) for role, tensor in like.items()}
+        for role in filter(state.__contains__, self.transposed):
             state[role] = state[role].T.contiguous()
         for layout in self.layouts:
             index = torch.tensor(layout.index)
-            for role in layout.roles:
+            for role in filter(state.__contains__, layout.roles):
                 state[role] = state[role].index_select(layout.axis, index)
         return state

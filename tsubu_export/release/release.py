@@ -14,6 +14,7 @@ from tsubu_export.release.integrity import check_hashes, check_hub_hashes
 from tsubu_export.release.licences import find_licences
 from tsubu_export.release.options import ReleaseOptions, Size
 from tsubu_export.release.reading import Reading
+from tsubu_export.release.tuning import TUNED_PARTS, Tuning, open_tuning
 from tsubu_runtime.process.paths import expand_home
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Release:
     name: str
     options: ReleaseOptions  # resolved: they open exactly this release again, from any folder
     snapshot: int
+    snapshots: tuple[int, ...] = field(compare=False)  # all that its source has
     spec: DiTSpec
     buckets: tuple[Size, ...]
     boundary_mean: tuple[float, ...]
@@ -36,7 +38,8 @@ class Release:
     untrained: bool  # by its own word
     binding: Binding = field(repr=False)
     reading: Reading = field(repr=False)  # the names' plain one, until a proof finds a better
-    digests: dict[str, str]
+    tuning: Tuning = field(repr=False)
+    digests: dict[str, str]  # "dit" is that of the weights as tuned
     text_config: dict[str, Any] = field(repr=False)
     weights: Path
     encoder_folder: Path
@@ -50,8 +53,15 @@ class Release:
 
     @property
     def model_hash(self) -> str:
-        """Covers every weight, the tokenizer, and how they are read."""
+        """Covers every weight and adapter, the tokenizer, and how they are read."""
         return files.digest_of(self.digests)[:10]
+
+    def untuned(self) -> "Release":
+        """Without the user's own weights and adapters."""
+        digests = {name: digest for name, digest in self.digests.items() if name not in TUNED_PARTS}
+        digests["dit"] = digests.pop("snapshot", digests["dit"])
+        options = replace(self.options, weights=None, loras=(), trained_on=None)
+        return replace(self, options=options, tuning=replace(self.tuning, weights=None, adapters=()), digests=digests)
 
     def read_as(self, reading: Reading) -> "Release":
         if reading == self.reading:
@@ -60,7 +70,8 @@ class Release:
         return replace(self, reading=reading, digests=self.digests | {"binding": digest})
 
     def load_dit(self) -> DiT:
-        return loading.load_dit(self.weights, self.spec, self.reading)
+        """With the user's own weights and adapters."""
+        return loading.load_dit(self.weights, self.spec, self.reading, self.tuning)
 
     def load_encoder(self) -> "Qwen3_5TextModel":
         return loading.load_encoder(self.encoder_folder / sources.ENCODER_WEIGHTS, self.text_config)
@@ -77,6 +88,9 @@ class Release:
             "source": self.options.source,
             "revision": self.options.revision,
             "snapshot": self.snapshot,
+            "snapshots": list(self.snapshots),
+            **({"weights": self.options.weights} if self.tuning.weights else {}),
+            **({"loras": list(self.options.loras)} if self.tuning.adapters else {}),
             "spec": asdict(self.spec),
             "buckets": [f"{width}x{height}" for width, height in self.buckets],
             "default_bucket": "{}x{}".format(*self.default_bucket),
@@ -118,6 +132,7 @@ def open_release(options: ReleaseOptions) -> Release:
         key_map = files.read_object(expand_home(key_map), files.OWN_FILE)
     binding = bind_file(weights, text_config["hidden_size"], boundary_mean, key_map or {})
     recognised = metadata.check_model_spec(stated, binding.spec, metadata_path)
+    tuning = open_tuning(options, binding, shapes, boundary_mean)
 
     vae, vae_reason = sources.find_vae(options, layout, stated)
     vae_config, latents_mean, latents_std = _read_vae(vae.folder)
@@ -135,8 +150,11 @@ def open_release(options: ReleaseOptions) -> Release:
             vae=vae.source,
             vae_revision=vae.revision,
             key_map=key_map,
+            weights=str(tuning.weights.path) if tuning.weights else None,
+            loras=tuple(f"{adapter.path}:{adapter.scale}" for adapter in tuning.adapters),
         ),
         snapshot=layout.step,
+        snapshots=layout.steps,
         spec=binding.spec,
         buckets=buckets.sizes,
         boundary_mean=boundary_mean,
@@ -145,13 +163,15 @@ def open_release(options: ReleaseOptions) -> Release:
         untrained=stated.get("untrained") is True,
         binding=binding,
         reading=Reading(binding.names),
+        tuning=tuning,
         digests={
             "dit": hashes[weights],
             "binding": files.digest_of(binding.names, stated),
             "encoder": files.digest_of(encoder_hashes[encoder_weights], text_config),
             "tokenizer": _tokenizer_digest(encoder / "tokenizer"),
             "vae": files.digest_of(vae_hashes[vae_weights], vae_config),
-        },
+        }
+        | tuning.digests(hashes[weights]),
         text_config=text_config,
         weights=weights,
         encoder_folder=encoder,

@@ -36,16 +36,23 @@ class Folders:
     root: Path
     snapshot: Path
     step: int
+    steps: tuple[int, ...]  # of all the model's snapshots
 
 
 def find_release(options: ReleaseOptions) -> Folders:
     if options.model not in MODELS:
         raise ReleaseError(f"There is no model {options.model!r}. --model takes {', '.join(MODELS)}.")
     source = str(options.source or (DEMO_RELEASE if options.model == "demo" else HUB_RELEASE))
+    listed: set[str] = set()  # the hub has snapshots that are not fetched
+
+    def choose(files: list[str]) -> list[str]:
+        listed.update(_listed_snapshots(files, options.model))
+        return _needed(files, source, options)
+
     if (options.source is None and options.model != "demo") or hub.is_hub_id(source):
         remedy = "Give --source a downloaded copy of the release, or try the toolchain with --model demo."
         newest = options.snapshot is None
-        folder = hub.fetch(source, options.revision, lambda files: _needed(files, source, options), remedy, newest)
+        folder = hub.fetch(source, options.revision, choose, remedy, newest)
         place = Place(folder, source, folder.name)
     else:
         place = _local(source, options.revision, "--source", "--revision")
@@ -59,7 +66,7 @@ def find_release(options: ReleaseOptions) -> Folders:
     other = snapshot.parent.parent.name
     if other in MODELS and other != options.model:
         raise ReleaseError(f"{source} holds the {other} model, not {options.model}. Use --model {other}.")
-    return Folders(place, roots[0], snapshot, _step(name))
+    return Folders(place, roots[0], snapshot, _step(name), tuple(sorted(map(_step, listed | snapshots.keys()))))
 
 
 def find_vae(options: ReleaseOptions, layout: Folders, metadata: dict[str, Any]) -> tuple[Place, str]:
@@ -158,11 +165,13 @@ def _choose_snapshot(names: Iterable[str], options: ReleaseOptions, source: str)
     return steps[step]
 
 
+def _listed_snapshots(files: list[str], model: str) -> list[str]:
+    parent, folders = PurePosixPath(model, "snapshots"), [PurePosixPath(file).parent for file in files]
+    return [folder.name for folder in folders if folder.parent == parent and _is_step(folder.name)]
+
+
 def _needed(files: list[str], source: str, options: ReleaseOptions) -> list[str]:
-    parent = PurePosixPath(options.model, "snapshots")
-    folders = [PurePosixPath(file).parent for file in files]
-    names = [folder.name for folder in folders if folder.parent == parent and _is_step(folder.name)]
-    snapshot = parent / _choose_snapshot(names, options, source)
+    snapshot = f"{options.model}/snapshots/{_choose_snapshot(_listed_snapshots(files, options.model), options, source)}"
     required = [f"{snapshot}/{WEIGHTS}", f"{snapshot}/{METADATA}", f"{ENCODER}/{ENCODER_WEIGHTS}"]
     required += [f"{ENCODER}/{ENCODER_CONFIG}", f"{ENCODER}/tokenizer/tokenizer_config.json"]
     if f"{ENCODER}/tokenizer/vocab.json" not in files:
