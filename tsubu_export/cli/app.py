@@ -1,6 +1,6 @@
 """`tsubu-export`."""
 
-from tsubu_export.cli import bench, build, doctor, inspect, onnx, pack, verify
+from tsubu_export.cli import bench, build, compare, doctor, inspect, onnx, pack, verify
 from tsubu_runtime.cli import console
 
 app = console.make_app()
@@ -15,6 +15,7 @@ def _options(version: console.Version = False) -> None:
 app.command()(build.build)
 app.command()(verify.verify)
 app.command()(inspect.inspect)
+app.command()(compare.compare)
 app.command()(pack.pack)
 app.command()(bench.bench)
 app.command()(onnx.onnx)

@@ -1,0 +1,1 @@
+"""Bundles side by side, on the same prompts and seeds. It needs nothing of the `export` extra."""
