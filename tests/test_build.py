@@ -108,7 +108,7 @@ def test_a_killed_build_and_two_at_once(options):
 
     wanted = picture(options.out)
     with start(1) as doomed:
-        assert any("Running the PyTorch reference" in line for line in doomed.stderr)
+        assert any("Running the DiT in PyTorch" in line for line in doomed.stderr)
         doomed.kill()
     assert np.array_equal(picture(options.out), wanted)
     with start(2) as first, start(3) as second:
@@ -116,7 +116,7 @@ def test_a_killed_build_and_two_at_once(options):
     with Pipeline(options.out) as pipe:
         assert pipe.manifest.limits.max_batch in (2, 3)
         assert np.array_equal(pipe("a fox", **QUICK).images, wanted)
-    assert len(list(options.out.glob("files/*-probes.bin"))) == 1
+    assert len(list(options.out.glob("files/*-dit-probes.bin"))) == 1
 
 
 @pytest.mark.parametrize(

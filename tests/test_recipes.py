@@ -84,7 +84,7 @@ def test_another_library_remakes_the_parts_and_rewrites_no_equal_file(options, m
     before, receipts, phases = stamps(), len(list(options.out.glob(".tsubu-receipts/*"))), []
     monkeypatch.setattr(parts, "version", lambda name, real=parts.version: "99" if name == "onnx-ir" else real(name))
     build(options, phases.append)
-    assert {"Writing the tables", "Exporting the step (fp32)", "Running the PyTorch reference"} < set(phases)
+    assert {"Writing the tables", "Exporting the step (fp32)", "Running the DiT in PyTorch"} < set(phases)
     assert stamps() == before and len(list(options.out.glob(".tsubu-receipts/*"))) == receipts
 
 

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tsubu_export.bundling import keeping, provenance
 from tsubu_export.bundling.parts import Parts
 from tsubu_export.bundling.store import Report, Store, local_folder
 from tsubu_export.bundling.targets import Choice, attempts
+from tsubu_export.bundling.titles import title
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.release import Release, ReleaseOptions, open_release
 from tsubu_export.release.buckets import CARDS_COUNT
@@ -35,18 +36,20 @@ class BuildOptions:
     """Whether to give up the bundle that is there: its other targets, and the whole of another model's."""
     threads: int | None = None
     """The most that the back end uses in the check."""
+    name: str | None = None
+    """Of the model, in PNGs and on a server."""
 
 
 def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
     limits = Limits(max_batch=whole_number("--max-batch", options.max_batch, 1, LARGEST_BATCH))
     *earlier, last = attempts(options.backend, options.precision, options.gpu_arch)
-    out = local_folder(options.out)
-    _keep_another_model(Store(out, report), options)
+    out, name = local_folder(options.out), title(options.release, options.name)
+    _keep_another_model(Store(out, report), name, options.replace)
     report("Reading the release")
-    release = open_release(options.release)
+    release = replace(open_release(options.release), name=name)
     sizes = _sizes(release, options.release.buckets)
     with Store.open(out, report) as store:
-        _keep_another_model(store, options)  # a build may have finished there meanwhile
+        _keep_another_model(store, name, options.replace)  # a build may have finished there meanwhile
         parts = Parts(store, release, sizes, limits, report)
         for chosen in earlier:
             try:
@@ -88,11 +91,11 @@ def _checked(bundle: Bundle, choice: Choice, threads: int | None, report: Report
     return manifest.model_copy(update={"targets": tuple(verified if t is target else t for t in manifest.targets)})
 
 
-def _keep_another_model(store: Store, options: BuildOptions) -> None:
-    name = store.model_name()
-    if name not in (None, options.release.model) and not options.replace:
+def _keep_another_model(store: Store, name: str, give_up: bool) -> None:
+    there = store.model_name()
+    if there not in (None, name) and not give_up:
         raise BuildError(
-            f"{store.folder} holds a bundle of the {name} model, not of {options.release.model}; "
+            f"{store.folder} holds a bundle of the {there} model, not of {name}; "
             "choose another --out, or pass --replace to give that bundle up"
         )
 

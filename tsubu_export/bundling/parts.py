@@ -12,6 +12,7 @@ from tsubu_export import graphs
 from tsubu_export.bundling import engines, provenance, tables
 from tsubu_export.bundling.keeping import fastest_first
 from tsubu_export.bundling.receipts import Part
+from tsubu_export.bundling.relatives import tolerance_holds, tolerance_of_relatives
 from tsubu_export.bundling.store import Report, Store
 from tsubu_export.bundling.targets import Choice
 from tsubu_export.bundling.weights import save_with_weights
@@ -21,6 +22,7 @@ from tsubu_export.proof.verdict import Proof, prove
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
 from tsubu_export.release.files import file_digest
+from tsubu_export.verify.cases import Network
 from tsubu_export.verify.tolerance import choose_tolerance
 from tsubu_runtime import __version__
 from tsubu_runtime.bundle.contract import Stage
@@ -38,6 +40,11 @@ _DEPENDS_ON: dict[str, tuple[str, ...]] = {
     "decoder": ("vae",),
     "vae_encoder": ("vae",),
 }
+_PROBES: dict[Network, tuple[str, tuple[str, ...]]] = {
+    "encoder": ("the text encoder", ("encoder", "tokenizer")),
+    "dit": ("the DiT", (*_DEPENDS_ON["step"], "vae")),  # with the whole calls
+    "vae": ("the VAE", ("vae",)),
+}
 
 
 class Parts:
@@ -49,8 +56,9 @@ class Parts:
         self._contracts: dict[str, Stage] = {}
         self._libraries = {name: version(name) for name in _LIBRARIES}
         waivers = [release.options.allow_untrained, release.options.allow_unproven]
-        inputs = [_weights(release), release.binding.open_roles, release.buckets, *waivers]
-        self._proof = self._part("proof", inputs, None, partial(_write_proof, release, report))
+        untuned = release.untuned()  # a user's weights and adapters take the release's reading
+        inputs = [_weights(untuned), release.binding.open_roles, release.buckets, *waivers]
+        self._proof = self._part("proof", inputs, None, partial(_write_proof, untuned, report))
         (self._reading,) = self._proof.files
         proof = Proof(provenance.load_reading(store.folder / self._reading), self._proof.content)
         proof.report()
@@ -80,12 +88,7 @@ class Parts:
             "preview", _weights(release, "vae"), "Fitting the previews", partial(tables.write_preview, models)
         )
         targets = self._targets(chosen)
-        probes = self._part(
-            "probes",
-            [_weights(release), sizes, limits],
-            "Running the PyTorch reference",
-            partial(tables.write_probes, models, sizes, limits),
-        )
+        probes = [self._probes(network).content for network in _PROBES]
         terms = {name: file_digest(path) for name, path in release.licences.items()}
         licences = self._part("licences", terms, None, partial(_copy_licences, release.licences))
         model = Model(
@@ -98,8 +101,10 @@ class Parts:
             reading=self._reading,
             licences=tuple(licences.files),
         )
-        content: dict[str, Any] = text.content | constants.content | preview.content | probes.content
+        content: dict[str, Any] = text.content | constants.content | preview.content
         content |= {
+            "probes": [probe for each in probes for probe in each["probes"]],
+            "calls": [call for each in probes for call in each["calls"]],
             "size_rounding": models.size_rounding,
             "tolerance": self._tolerance() if error_control else 0.0,
             "stages": self._contracts,
@@ -113,10 +118,19 @@ class Parts:
         self._files |= part.files
         return part
 
+    def _probes(self, network: Network) -> Part:
+        subject, depends_on = _PROBES[network]
+        return self._part(
+            f"{network}-probes",
+            [_weights(self.release, *depends_on), self._sizes, self._limits],
+            f"Running {subject} in PyTorch",
+            partial(tables.write_probes, network, self._models, self._sizes, self._limits),
+        )
+
     def _tolerance(self) -> float:
-        size = self._sizes[0]
-        write = partial(_write_tolerance, self._models, size, self._report)
-        return self._part("tolerance", [_weights(self.release), size], None, write).content
+        size, folders = self._sizes[0], [self.store.folder, *self.store.siblings]
+        write = partial(_write_tolerance, self._models, size, folders, self._report)
+        return self._part("tolerance", [_weights(self.release, *_DEPENDS_ON["step"]), size], None, write).content
 
     def _targets(self, chosen: Sequence[Choice]) -> tuple[Target, ...]:
         """Those, and whatever else their graphs can serve. Every bundle has FP32 graphs for any processor."""
@@ -178,7 +192,11 @@ def _write_proof(release: Release, report: Report, folder: Path) -> dict[str, An
     return proof.evidence
 
 
-def _write_tolerance(models: Models, size: Size, report: Report, folder: Path) -> float:
+def _write_tolerance(models: Models, size: Size, bundles: list[Path], report: Report, folder: Path) -> float:
+    if known := tolerance_of_relatives(bundles, models.release, size):
+        report(f"Confirming a related bundle's tolerance of {known}")
+        if tolerance_holds(models, size, known):
+            return known
     return choose_tolerance(models, size, report)
 
 

@@ -5,6 +5,7 @@ A bundle gets shared, so it holds no path of the machine that built it. Those st
 
 import contextlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +16,34 @@ from pydantic_core import to_jsonable_python
 from tsubu_export.errors import ReleaseError
 from tsubu_export.reference.models import Models
 from tsubu_export.release import Release, ReleaseOptions, files, open_release
+from tsubu_export.release.adapters import split_scale
 from tsubu_export.release.reading import Reading
 from tsubu_export.release.sources import DEMO_RELEASE, GIVEN_VAE
+from tsubu_export.release.tuning import TUNED_PARTS
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.errors import BundleError
 
 _PLACES = {"source": "revision", "vae": "vae_revision"}
-_LOCAL = "local"  # lists the places that were folders
+_OWN_FILES = {"weights": "--weights", "loras": "--lora"}
+_LOCAL = "local"  # lists the options that named paths
 _READING = TypeAdapter(Reading)
 
 
 def describe(release: Release) -> dict[str, Any]:
-    """The options that open it again, less its folders."""
+    """The options that open it again, less its folders. The user's own files keep just their names."""
     folders = _folders(release)
     local = [place for place, folder in folders.items() if not Path(folder).is_relative_to(DEMO_RELEASE)]
     if "vae" in local and release.findings["vae_chosen"] != GIVEN_VAE:  # the release finds its own again
         local.remove("vae")
-    return to_jsonable_python(release.options) | dict.fromkeys(folders) | {_LOCAL: local}
+    own = {option: _file_names(value) for option, value in _own_files(release).items()}
+    return to_jsonable_python(release.options) | dict.fromkeys(folders) | own | {_LOCAL: [*local, *own]}
 
 
 def remember(release: Release) -> None:
     with contextlib.suppress(OSError):  # with no writable cache, `verify` asks for them
         note = _note(release.model_hash)
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps(_folders(release)))
+        note.write_text(json.dumps(_folders(release) | _own_files(release)))
 
 
 def save_reading(path: Path, reading: Reading) -> None:
@@ -50,17 +55,22 @@ def load_reading(path: Path) -> Reading:
 
 
 def reopen(bundle: Bundle, **moved: Any) -> Models:
-    """`moved` overrides the recorded `source`, `vae` or `key_map` where it is not None."""
+    """`moved` overrides the recorded `source`, `vae`, `key_map`, `weights` or `loras` where it is not None."""
     recorded = bundle.manifest.model
     values, local = dict(recorded.source), recorded.source.get(_LOCAL, [])
-    with contextlib.suppress(OSError, ValueError):
-        folders = json.loads(_note(recorded.hash).read_bytes())
-        values |= {place: folder for place, folder in folders.items() if place in local and Path(folder).is_dir()}
+    values |= {option: None for option in _OWN_FILES if option in local}
+    with contextlib.suppress(OSError, ValueError, ReleaseError):
+        noted = json.loads(_note(recorded.hash).read_bytes())
+        values |= {place: found for place, found in noted.items() if place in local and _is_there(found)}
     for name, value in moved.items():
         if value is not None:
             values |= {name: value} | ({_PLACES[name]: None} if name in _PLACES else {})
     if "source" in local and values["source"] is None:
         raise ReleaseError(f"{bundle.name} was built from a release in a folder; name that folder with --source")
+    for option, flag in _OWN_FILES.items():
+        if option in local and values[option] is None:
+            built_with = " ".join(f"{flag} {name}" for name in _each(recorded.source[option]))
+            raise ReleaseError(f"{bundle.name} was built with {built_with}; pass that again, with today's path")
     try:
         options = TypeAdapter(ReleaseOptions).validate_python(values)
         reading = load_reading(bundle.file(recorded.reading)) if recorded.reading else None
@@ -68,7 +78,13 @@ def reopen(bundle: Bundle, **moved: Any) -> Models:
         raise BundleError(f"{bundle.name} is damaged where it names its release; copy the bundle again") from None
     release = open_release(options)
     release = release.read_as(reading or release.reading)
-    if changed := [name for name, digest in recorded.digests.items() if release.digests.get(name) != digest]:
+    changed = [name for name in recorded.digests if release.digests.get(name) != recorded.digests[name]]
+    if own := [name for name in TUNED_PARTS if release.digests.get(name) != recorded.digests.get(name)]:
+        raise ReleaseError(
+            f"the {' and '.join(own)} are not those that {bundle.name} was built with; "
+            "name the originals with --weights and --lora, in the same order and at the same scales"
+        )
+    if changed:
         raise ReleaseError(
             f"the release's {' and '.join(changed)} changed after {bundle.name} was built; "
             "name the original with --source and --vae, or build a new bundle"
@@ -79,6 +95,22 @@ def reopen(bundle: Bundle, **moved: Any) -> Models:
 def _folders(release: Release) -> dict[str, str]:
     options = vars(release.options)
     return {place: options[place] for place, revision in _PLACES.items() if options[revision] is None}
+
+
+def _own_files(release: Release) -> dict[str, Any]:
+    return {option: value for option in _OWN_FILES if (value := getattr(release.options, option))}
+
+
+def _each(value: str | Sequence[str]) -> Sequence[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def _file_names(value: str | Sequence[str]) -> str | list[str]:
+    return Path(value).name if isinstance(value, str) else [Path(each).name for each in value]
+
+
+def _is_there(value: str | Sequence[str]) -> bool:
+    return all(split_scale(each)[0].exists() for each in _each(value))
 
 
 def _note(model_hash: str) -> Path:

@@ -2,17 +2,18 @@
 
 A part's receipt is named after all that shapes it, so a rebuild reuses what hasn't changed. Its files are named after
 their contents, so a build never writes to one that the published bundle uses. Replacing the manifest publishes; until
-then the old bundle is whole.
+then the old bundle is whole. A part that a sibling bundle has is taken from there.
 """
 
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ import filelock
 from pydantic_core import to_jsonable_python
 
 from tsubu_export.bundling.code import code_digest
-from tsubu_export.bundling.names import FILES, stored_name
+from tsubu_export.bundling.names import FILES, is_built, stored_name
 from tsubu_export.bundling.receipts import RECEIPTS, Part, delete_unused, read_receipt, receipts
+from tsubu_export.bundling.siblings import share, siblings
 from tsubu_export.errors import BuildError
 from tsubu_runtime.bundle.folder import describe_file
 from tsubu_runtime.bundle.hub import in_hub_cache, is_hub_name
@@ -31,6 +33,7 @@ from tsubu_runtime.errors import BundleError, NewerFormat
 from tsubu_runtime.process.paths import expand_home
 
 Report = Callable[[str], None]
+logger = logging.getLogger("tsubu")
 
 
 def local_folder(out: Path) -> Path:
@@ -50,6 +53,7 @@ class Store:
         self.folder, self._report = folder, report
         self._staging = folder / ".tsubu-staging"
         self._current: dict[str, Path] = {}  # the receipt of each part that this build has asked for
+        self._damaged: set[Path] = set()  # among the siblings' files
 
     @classmethod
     @contextlib.contextmanager
@@ -69,6 +73,8 @@ class Store:
             finally:
                 shutil.rmtree(store._staging, ignore_errors=True)
                 lock.release()
+                for path in sorted(store._damaged):
+                    logger.warning("%s is damaged; repeat the build that made that bundle", path)
         except OSError as error:
             raise BuildError(
                 f"can't write the bundle to {folder}: {error}. Free some space or choose another --out; "
@@ -94,8 +100,16 @@ class Store:
         if manifest := self.published():
             return manifest.model.name
         path = self.folder / MANIFEST
-        found = re.search(rb'"model":\s*{\s*"name":\s*"(\w+)"', path.read_bytes()) if path.exists() else None
-        return found[1].decode() if found else None
+        found = (
+            re.search(rb'"model":\s*{\s*"name":\s*"((?:[^"\\]|\\.)+)"', path.read_bytes()) if path.exists() else None
+        )
+        with contextlib.suppress(ValueError):
+            return json.loads(b'"%s"' % found[1]) if found else None
+        return None
+
+    @cached_property
+    def siblings(self) -> list[Path]:
+        return siblings(self.folder)
 
     def part(self, name: str, inputs: Any, doing: str | None, write: "partial[Any]") -> Part:
         """`inputs` is all that shapes it, besides the code that `write` can reach.
@@ -106,17 +120,16 @@ class Store:
         recipe = json.dumps([code, to_jsonable_python(inputs)], sort_keys=True)
         self._current[name] = receipt = self._receipt(name, recipe.encode())
         part = read_receipt(receipt)
-        if part and all(self.holds(*entry) for entry in part.files.items()):
+        if part and not self._lacking(part):
+            return part
+        if part := self._borrow(receipt):
             return part
         if doing:
             self._report(doing)
         return self._write(receipt, write)
 
     def holds(self, name: str, file: File) -> bool:
-        try:
-            return describe_file(self.folder / name) == file
-        except OSError:
-            return False
+        return _is(self.folder / name, file)
 
     def publish(self, manifest: Manifest) -> None:
         self._adopt_published()
@@ -156,12 +169,41 @@ class Store:
         names = {path.name: stored_name(path) for path in sorted(staging.iterdir())}
         files = {name: describe_file(staging / draft) for draft, name in names.items()}
         part = Part(kind="tsubu-part", files=files, content=_renamed(content, names))
+        written, lacking = {name: staging / draft for draft, name in names.items()}, self._lacking(part)
+        return self._keep(receipt, part, {name: self._shared(name, files[name]) or written[name] for name in lacking})
+
+    def _borrow(self, receipt: Path) -> Part | None:
+        offers = (read_receipt(sibling / RECEIPTS / receipt.name) for sibling in self.siblings)
+        if (part := next(filter(None, offers), None)) is None or not all(map(is_built, part.files)):
+            return None
+        self._fresh_staging()
+        lacking = self._lacking(part)
+        drafts = {name: draft for name in lacking if (draft := self._shared(name, part.files[name]))}
+        return self._keep(receipt, part, drafts) if len(drafts) == len(lacking) else None
+
+    def _lacking(self, part: Part) -> list[str]:
+        """The others stay as they are: a runtime that is loading one would take a new copy for damage."""
+        return [name for name, file in part.files.items() if not self.holds(name, file)]
+
+    def _shared(self, name: str, file: File) -> Path | None:
+        """A sibling's file, staged. It is checked once it is ours, since the sibling may change at any time."""
+        draft = self._staging / Path(name).name
+        for source in (sibling / name for sibling in self.siblings):
+            with contextlib.suppress(OSError):
+                draft.unlink(missing_ok=True)
+                share(source, draft)
+                if _is(draft, file):
+                    return draft
+                self._damaged.add(source)
+        return None
+
+    def _keep(self, receipt: Path, part: Part, drafts: dict[str, Path]) -> Part:
         self._put(receipt, part.model_dump_json().encode())  # first, so that no file of ours goes unlisted
         (self.folder / FILES).mkdir(exist_ok=True)
-        for draft, name in names.items():
-            if not self.holds(name, files[name]):  # a runtime that is loading it would take a new copy for damage
-                flush(staging / draft)
-                (staging / draft).replace(self.folder / name)
+        for name, draft in drafts.items():
+            if draft.stat().st_nlink == 1:  # a sibling's is on the disk already, and may be read-only
+                flush(draft)
+            draft.replace(self.folder / name)
         return part
 
     def _put(self, path: Path, text: bytes) -> None:
@@ -171,6 +213,13 @@ class Store:
         flush(draft)
         path.parent.mkdir(exist_ok=True)
         draft.replace(path)
+
+
+def _is(path: Path, file: File) -> bool:
+    try:
+        return describe_file(path) == file
+    except OSError:
+        return False
 
 
 def _renamed(content: Any, names: dict[str, str]) -> Any:

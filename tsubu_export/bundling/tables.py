@@ -14,7 +14,7 @@ from tsubu_export.graphs import schedules
 from tsubu_export.graphs.denoiser import rope_inputs
 from tsubu_export.reference.models import Models
 from tsubu_export.verify.calls import Outcome, reference_calls
-from tsubu_export.verify.cases import Cases
+from tsubu_export.verify.cases import Cases, Network
 from tsubu_runtime.bundle.manifest import Bucket, Call, Limits, Probe, Sampler, Size, Table
 from tsubu_runtime.bundle.tokenizer import Tokenizer
 
@@ -82,10 +82,13 @@ def write_preview(models: Models, folder: Path) -> dict[str, Any]:
     return {"preview": TableFile(folder / "preview.bin").add(fit_preview(models))}
 
 
-def write_probes(models: Models, sizes: Sequence[Size], limits: Limits, folder: Path) -> dict[str, Any]:
+def write_probes(
+    network: Network, models: Models, sizes: Sequence[Size], limits: Limits, folder: Path
+) -> dict[str, Any]:
+    """The whole calls go with the DiT's."""
     cases = Cases(models, sizes, limits.max_batch)
-    outcomes = reference_calls(models, cases)
-    tables, written = TableFile(folder / "probes.bin"), dict[tuple[Any, ...], Table]()
+    outcomes = reference_calls(models, cases) if network == "dit" else []
+    tables, written = TableFile(folder / f"{network}-probes.bin"), dict[tuple[Any, ...], Table]()
 
     def add(arrays: dict[str, np.ndarray]) -> dict[str, Table]:
         keys = {name: (array.dtype, array.shape, array.tobytes()) for name, array in arrays.items()}
@@ -94,7 +97,7 @@ def write_probes(models: Models, sizes: Sequence[Size], limits: Limits, folder: 
 
     probes = [
         Probe(stage=case.stage, label=case.label, inputs=add(case.inputs), outputs=add(case.fp32), limits=case.limits)
-        for case in cases.quick()
+        for case in cases.quick(network)
     ]
     return {"probes": probes, "calls": [_call(outcome, tables) for outcome in outcomes]}
 

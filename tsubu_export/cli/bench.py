@@ -33,6 +33,8 @@ def bench(
     source: release_flags.Source = None,
     vae: release_flags.Vae = None,
     key_map: release_flags.KeyMap = None,
+    weights: release_flags.Weights = None,
+    loras: release_flags.Loras = None,
     as_json: shared.Json = False,
 ) -> None:
     """Times prompt to pixels beside PyTorch, interleaved in one run."""
@@ -49,7 +51,8 @@ def bench(
         first = Workload(parse_size(size) if size else sizes[0], batch, long, negative, steps, tolerance)
         others = [replace(first, size=sizes[-1]), replace(first, long=True), replace(first, negative=True)]
         workloads = list(dict.fromkeys([first, *others, replace(first, batch=8)] if suite else [first]))
-        setup = Setup(opened.address, backend, "cpu", {"source": source, "vae": vae, "key_map": key_map})
+        moved = {"source": source, "vae": vae, "key_map": key_map, "weights": weights, "loras": loras or None}
+        setup = Setup(opened.address, backend, "cpu", moved)
         summary = run.bench(setup, workloads, _PEERS[peers], rounds, report, show_download)
     if as_json:
         shared.print_json(summary)

@@ -22,7 +22,10 @@ def build(
     ] = "auto",
     max_batch: Annotated[int, typer.Option(help="The most pictures that share one engine call.")] = 8,
     gpu_arch: Annotated[str | None, typer.Option(help="Build for other machines' GPUs, such as sm86,sm89.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Default: engines/<model>.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="In PNGs and /v1/models. Default: the model's, with + and each file of yours.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Default: engines/<name>.")] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Keep no target of the bundle in --out, and allow another model's.")
     ] = False,
@@ -30,26 +33,26 @@ def build(
 ) -> None:
     """Builds a bundle, checks it against PyTorch and publishes it."""
     shared.require_export_extra()
-    out = out or Path("engines", release.model)
     with shared.progress() as report:
         from tsubu_export.bundling import build as building
+        from tsubu_export.bundling import titles
 
         shared.limit_pytorch(threads)
-        options = building.BuildOptions(
-            release.options(), out, backend, precision, max_batch, gpu_arch, replace, threads
-        )
+        source = release.options()
+        out = out or titles.default_folder(titles.title(source, name))
+        options = building.BuildOptions(source, out, backend, precision, max_batch, gpu_arch, replace, threads, name)
         manifest = building.build(options, report)
         report("Published")
     for target in [target for target in manifest.targets if not target.spare]:
         state = f"verified on {target.verified_on[0]}" if target.verified_on else "unverified until its first load"
-        typer.echo(f"{out}: {release.model} for {target.label}, {len(manifest.buckets)} buckets, {state}")
-    typer.echo(_summary(manifest.model.proof or {}))
+        typer.echo(f"{out}: {manifest.model.name} for {target.label}, {len(manifest.buckets)} buckets, {state}")
+    typer.echo(_summary(manifest.model.proof or {}, tuned=bool(release.weights or release.loras)))
     typer.echo(f'Run it with: tsubu-run "your prompt" --engines {shlex.quote(str(out))}')
 
 
-def _summary(proof: dict[str, Any]) -> str:
+def _summary(proof: dict[str, Any], tuned: bool) -> str:
+    weights = "release's weights" if tuned else "weights"
     if proof["status"] != "proven":
-        return f"Nothing proves that the weights are read rightly: {proof['reason']}"
-    return "The weights denoise as read: their loss is {loss}, against {loss_with_no_network} with no network".format(
-        **proof
-    )
+        return f"Nothing proves that the {weights} are read rightly: {proof['reason']}"
+    loss, unaided = proof["loss"], proof["loss_with_no_network"]
+    return f"The {weights} denoise as read: their loss is {loss}, against {unaided} with no network"

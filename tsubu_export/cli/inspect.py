@@ -22,7 +22,7 @@ def inspect(
     place: Annotated[str | None, typer.Argument(help="A bundle, or a release's folder or hub id.")] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Describes a bundle and the proof of its weights, or a release and the role that each name gives its tensor."""
+    """Describes a bundle and the proof of its weights, or a release, its snapshots and each tensor's role."""
     if place and (is_hub_name(place) or _is_bundle(expand_home(place))):
         description = _describe(shared.open_bundle(place))
     else:

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 Source = Annotated[str | None, typer.Option(help="The release: a folder or a hub id. Default: the hub's.")]
 Vae = Annotated[str | None, typer.Option(help="A folder or a hub id. Default: the one that the release pins.")]
 KeyMap = Annotated[Path | None, typer.Option(help="JSON that gives tensors their roles, or leaves them out.")]
+Weights = Annotated[str | None, typer.Option(metavar="FILE", help="Your own DiT, as safetensors.")]
+Loras = Annotated[
+    list[str] | None,
+    typer.Option("--lora", metavar="FILE|DIR[:SCALE]", help="An adapter to merge. Repeat it for more."),
+]
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,12 @@ class ReleaseFlags:
     source: Source = None
     revision: Annotated[str | None, typer.Option(help="The release's hub revision.")] = None
     snapshot: Annotated[int | None, typer.Option(help="The EMA snapshot's step. Default: the newest.")] = None
+    weights: Weights = None
+    loras: Loras = None
+    trained_on: Annotated[
+        Literal["release", "tsubu"] | None,
+        typer.Option(help="Whose PyTorch model --weights and --lora come from. Needed only when the build asks."),
+    ] = None
     vae: Vae = None
     vae_revision: Annotated[str | None, typer.Option(help="The VAE's hub revision.")] = None
     key_map: KeyMap = None
@@ -47,7 +58,7 @@ class ReleaseFlags:
 
         text = self.buckets.strip()
         sizes = None if text.lower() == "all" else tuple(map(parse_size, text.rstrip(",").split(",")))
-        values: dict[str, Any] = vars(self) | {"buckets": sizes}
+        values: dict[str, Any] = vars(self) | {"buckets": sizes, "loras": tuple(self.loras or ())}
         return ReleaseOptions(**values)
 
 

@@ -19,6 +19,8 @@ def verify(
     source: release_flags.Source = None,
     vae: release_flags.Vae = None,
     key_map: release_flags.KeyMap = None,
+    weights: release_flags.Weights = None,
+    loras: release_flags.Loras = None,
     threads: shared.Threads = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -30,7 +32,9 @@ def verify(
         from tsubu_export.verify import pictures, run
 
         shared.limit_pytorch(threads)
-        models = provenance.reopen(opened, source=source, vae=vae, key_map=key_map)
+        models = provenance.reopen(
+            opened, source=source, vae=vae, key_map=key_map, weights=weights, loras=loras or None
+        )
         verdict = run.verify(opened, models, backend, report, threads)
     saved = destination.save("sheet", png.encode(pictures.sheet(verdict.pictures))) if destination else None
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ FP32_LIMIT = 1e-4
 """Summing in another order moves an FP32 stage by about 1e-6, and TF32 or FP16 by about 1e-3. This lies between."""
 BF16_FACTOR = 2
 """A reduced-precision stage may be this many times as far from FP32 as PyTorch's BF16 is."""
+
+Network = Literal["encoder", "dit", "vae"]
 
 SHORT = "a red circle on a blue background"
 LONG = "a yellow square on a black background " * 20
@@ -80,15 +82,18 @@ class Cases:
         self._hidden = cache(lambda ids: models.encode(models.embed(list(ids))[None])[0])
         self._residuals: dict[tuple[Prompt, Framing, int, int], tuple[Arrays, Arrays]] = {}
 
-    def quick(self) -> Iterator[Case]:
-        """Each stage at its smallest and at an awkward shape."""
-        yield self._encoder([SHORT])
-        yield self._encoder([LONG, REPEATS])
-        yield from self._denoiser(self.jobs(self.sizes[0], 1))
-        yield from self._denoiser(self.jobs(self.oblong, min(3, self._max_batch)))
-        yield from self._sampler(self.oblong, min(3, self._max_batch))
-        yield self._decoder(self.oblong)
-        yield self._vae_encoder(self.oblong)
+    def quick(self, network: Network = "dit") -> Iterator[Case]:
+        """Each of that network's stages at its smallest and at an awkward shape."""
+        if network == "encoder":
+            yield self._encoder([SHORT])
+            yield self._encoder([LONG, REPEATS])
+        elif network == "dit":
+            yield from self._denoiser(self.jobs(self.sizes[0], 1))
+            yield from self._denoiser(self.jobs(self.oblong, min(3, self._max_batch)))
+            yield from self._sampler(self.oblong, min(3, self._max_batch))
+        else:
+            yield self._decoder(self.oblong)
+            yield self._vae_encoder(self.oblong)
 
     def full(self) -> Iterator[Case]:
         """Every bucket alone and in the largest batch, and every batch size."""

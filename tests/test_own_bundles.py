@@ -1,0 +1,164 @@
+"""Bundles of a user's own weights: their names, what they share with their siblings, and `compare`."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+from tests.helpers import QUICK, release_arguments, stage_files
+from tsubu_export.bundling import parts, provenance, relatives, titles
+from tsubu_export.bundling.build import BuildOptions, build
+from tsubu_export.cli.app import app
+from tsubu_export.comparison.sheet import Sheet
+from tsubu_export.errors import BuildError, ReleaseError
+from tsubu_export.release import ReleaseOptions
+from tsubu_runtime import BundleError, Pipeline, RequestError
+from tsubu_runtime.bundle.folder import Bundle
+
+NAME = 'Füchse, "v2": 狐'
+
+
+def export(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def lora(models, tmp_path_factory):
+    generator, (rows, columns) = torch.Generator().manual_seed(0), models.dit.final_head.weight.shape
+    tensors = {"final_head.lora_up.weight": (rows, 2), "final_head.lora_down.weight": (2, columns)}
+    path = tmp_path_factory.mktemp("private") / "fox.safetensors"
+    save_file({name: 0.2 * torch.randn(shape, generator=generator) for name, shape in tensors.items()}, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def family(tiny_release, tiny_bundle, lora, tmp_path_factory):
+    """The plain bundle, its sibling with an adapter, and what the sibling's build printed."""
+    home = tmp_path_factory.mktemp("home")
+    plain = shutil.copytree(tiny_bundle, home / "engines/small")
+    options = ["--lora", f"{lora}:0.5", "--name", NAME, "--backend", "openvino", "--max-batch", 4]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        printed = export("build", *release_arguments(tiny_release), *options).output
+    return plain, home / "engines/Füchse-v2-狐", printed
+
+
+@pytest.fixture
+def options(tiny_release):
+    return BuildOptions(tiny_release, Path(), backend="openvino", max_batch=4)
+
+
+def test_an_adapter_redoes_only_the_dits_parts_and_shares_the_rest(family, tiny_bundle):
+    plain, tuned, printed = family
+    assert (plain / "manifest.json").read_bytes() == (tiny_bundle / "manifest.json").read_bytes()
+    assert "Exporting the step" in printed and "Confirming a related" in printed and "Checking openvino" in printed
+    assert not [word for word in ("encoder", "decoder", "VAE", "Writing") if word in printed]
+    files = Bundle(tuned).manifest.files
+    own = {name.partition("-")[2].split(".")[0] for name in files if (tuned / name).stat().st_nlink == 1}
+    assert own == {"step", "dit-probes"}  # this adapter leaves the conditioner's bytes as they were
+
+
+def test_a_named_bundle_says_so_and_finds_its_adapter_again(family, lora, tmp_path, monkeypatch):
+    plain, tuned, _ = family
+    bundle = Bundle(tuned)
+    with Pipeline(bundle, "cpu") as pipe:
+        text = pipe("a fox", num_inference_steps=2).images[0].info["parameters"]
+    assert f"Model: {json.dumps(NAME, ensure_ascii=False)}," in text and Bundle(plain).manifest.model.hash not in text
+    assert not [path for path in tuned.rglob("*.json") if bytes(lora.parent) in path.read_bytes()]
+    assert provenance.reopen(bundle).release.model_hash == bundle.manifest.model.hash
+
+    source = provenance.reopen(bundle).release.options.source
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # another machine
+    with pytest.raises(ReleaseError, match=r"built with --lora fox\.safetensors:0\.5"):
+        provenance.reopen(bundle, source=source)
+    with pytest.raises(ReleaseError, match=r"adapters are not those .* same scales"):
+        provenance.reopen(bundle, source=source, loras=[str(lora)])
+    assert provenance.reopen(bundle, source=source, loras=[f"{lora}:0.5"]).release.tuning.adapters
+
+
+def test_tuned_weights_never_take_the_plain_bundles_place(family, options, lora):
+    tuned = replace(options, release=replace(options.release, loras=(str(lora),)), out=family[0])
+    with pytest.raises(BuildError, match=r"holds a bundle of the small model, not of small\+fox"):
+        build(tuned)
+    for name in ("small", " Small!", "base"):
+        with pytest.raises(BuildError, match="kept for the release's own weights"):
+            build(replace(tuned, name=name))
+    with pytest.raises(BuildError, match=f"holds a bundle of the {NAME} model"):
+        build(replace(options, out=family[1]))
+
+
+@given(st.text(max_size=120))
+def test_a_name_gives_one_folder_under_engines_or_is_refused(text):
+    try:
+        name = titles.title(ReleaseOptions(), text)
+    except BuildError:
+        return
+    folder = titles.default_folder(name)
+    assert folder.parent == Path("engines") and folder.name[0] not in ".-" and len(bytes(folder)) < 255
+    assert name.isprintable()
+
+
+def test_no_bundle_suffers_silently_from_its_siblings_fate(bundle_copy, options, monkeypatch, caplog):
+    monkeypatch.setattr("tsubu_export.bundling.build.verify_quickly", lambda *_: [])
+    second, third = (replace(options, out=bundle_copy.with_name(name)) for name in ("second", "third"))
+    build(second)
+    weights = stage_files(bundle_copy, "decoder")[1]
+    with weights.open("rb+") as stream:
+        stream.write(b"damage")
+    with pytest.raises(BundleError, match="is damaged"):
+        Bundle(second.out).check()
+    build(third)  # takes nothing that is damaged
+    assert f"{weights} is damaged" in caplog.text
+    build(second)  # and the sound copy mends the others
+    assert stage_files(second.out, "decoder")[1].samefile(stage_files(third.out, "decoder")[1])
+    shutil.rmtree(bundle_copy)
+    shutil.rmtree(third.out)
+    assert Bundle(second.out).check()
+
+
+@pytest.mark.parametrize(("error", "wanted"), [(0.4, 0.01), (0.6, "searched")])
+def test_a_relatives_tolerance_is_taken_only_if_it_holds(models, tiny_bundle, monkeypatch, error, wanted):
+    """BF16 moves the picture by 1."""
+    monkeypatch.setattr(relatives, "_sample", lambda *way: torch.tensor(1.0 if way[-1] else error * bool(way[-2])))
+    monkeypatch.setattr(parts, "choose_tolerance", lambda *_: "searched")
+    assert parts._write_tolerance(models, (128, 128), [Path("absent"), tiny_bundle], print, Path()) == wanted
+    assert parts._write_tolerance(models, (160, 96), [tiny_bundle], print, Path()) == "searched"
+
+
+def test_compare_puts_each_bundles_own_picture_in_its_cell(family, tmp_path):
+    (tmp_path / "rows.csv").write_text("Prompt;seed;size\na fox;;\n狐 " + "x" * 500 + ";77;160x96\n")
+    arguments = ["--prompts-file", tmp_path / "rows.csv", "--steps", 2, "--seed", 5, "--backend", "cpu"]
+    export("compare", *family[:2], *arguments, "-o", tmp_path / "sheet.png")
+    sheet, places = Image.open(tmp_path / "sheet.png"), []
+    assert NAME in sheet.text["columns"] and "a fox (seed 5" in sheet.text["rows"]
+    pixels = np.asarray(sheet)
+    for bundle in family[:2]:
+        with Pipeline(bundle, "cpu") as pipe:
+            calls = (
+                {"prompt": "a fox", "seed": 5},
+                {"prompt": "狐 " + "x" * 500, "seed": 77, "width": 160, "height": 96},
+            )
+            for picture in (np.asarray(pipe(**QUICK | call | {"output_type": "pil"}).images[0]) for call in calls):
+                corners = np.argwhere((pixels == picture[0, 0]).all(-1))
+                height, width, _ = picture.shape
+                places += [(y, x) for y, x in corners if np.array_equal(pixels[y : y + height, x : x + width], picture)]
+    (top, left), (low, _), (_, right), last = places
+    assert top < low and left < right and last == (low, right)
+
+
+def test_compare_refuses_before_it_draws(family, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "size": "64x64"}')
+    with pytest.raises(RequestError, match=r"rows\.jsonl, line 2, with .*small: .*64x64"):
+        export("compare", *family[:2], "--prompts-file", tmp_path / "rows.jsonl", "-o", tmp_path / "out/sheet.png")
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(RequestError, match="megapixels"):
+        Sheet([("a", "")] * 8, [("b", "")] * 60, [(512, 512)] * 60)
