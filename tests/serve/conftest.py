@@ -48,7 +48,7 @@ def start(engine, tiny_bundle, monkeypatch):
     def start(key=None, wait=True, **settings):
         if key:
             monkeypatch.setenv(KEY_VARIABLE, key)
-        service, listener = Service(Settings(tiny_bundle, **settings)), listen("127.0.0.1", 0, False)
+        service, listener = Service(Settings(**{"engines": tiny_bundle} | settings)), listen("127.0.0.1", 0, False)
         api = Api(listener.getsockname()[1], key or "unused")
         api.server = Server(service, lambda _: None)
         thread = threading.Thread(target=api.server.run, args=([listener],))

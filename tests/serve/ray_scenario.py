@@ -15,11 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import yaml
 
-from scripts.load_test import ROUNDING, difference
-from tests.serve.support import GENERATIONS, Api, picture, until
+from scripts.load_test import difference
+from tests.serve.support import GENERATIONS, Api, left_half, photo, picture, saved, until, with_holes
 from tsubu_runtime import Pipeline
 
 # Each of Ray's Python processes notes the hosts that it looks up or connects to.
@@ -75,6 +76,20 @@ def assert_downloads(item):
         assert {http.get(item.url).content for _ in range(12)} == {base64.b64decode(item.b64_json)}
 
 
+def assert_edits_and_streams(api):
+    pixels, holes = photo(900, 700), left_half(900, 700)  # past the limit of a generation's body
+    events = list(
+        api.edit({"num_inference_steps": 4}, image=saved(with_holes(pixels, holes)), stream=True, partial_images=2)
+    )
+    assert [event.type for event in events] == ["image_edit.partial_image"] * 2 + ["image_edit.completed"]
+    assert np.array_equal(np.asarray(picture(events[-1]))[~holes], pixels[~holes])
+    assert api.openai.images.create_variation(image=saved(photo()), extra_body={"num_inference_steps": 2}).data
+
+    with api.generate(extra={"num_inference_steps": 250}, n=10, stream=True, partial_images=3) as stream:
+        next(stream)
+    until(lambda: api.metric("tsubu_requests_total", status="499"))
+
+
 def is_ready(api):
     with contextlib.suppress(httpx.TransportError):
         return api.http.get("/readyz").is_success
@@ -89,6 +104,7 @@ def main(bundle):
     assert api.http.post(GENERATIONS, json={"prompt": "a" * 2**21}).status_code == 413
     assert "<title>tsubu" in api.http.get("/").text
     (linked,) = api.generate(size="1024x1024").data
+    assert_edits_and_streams(api)
 
     api.openai = api.openai.with_options(max_retries=2)  # the client's default
     seeds, served, stop = itertools.count(), {}, threading.Event()
@@ -114,7 +130,7 @@ def main(bundle):
         for one in clients:
             one.result()
     for seed, image in served.items():
-        assert difference(image, pipe("quokka", seed=seed, num_inference_steps=16).images[0]) <= ROUNDING
+        assert difference(image, pipe("quokka", seed=seed, num_inference_steps=16).images[0]) == 0
     until(lambda: replicas_that_answer(api) - before, 120, pause=0.5)
     assert_downloads(linked)
 
@@ -130,7 +146,7 @@ def main(bundle):
     assert refused.getheader("Retry-After") == "2"
     for connection in slow:
         connection.close()
-    until(lambda: api.metric("tsubu_requests_total", status="499"))
+    until(lambda: api.metric("tsubu_requests_total", status="499") > 1)  # one left its stream
 
     logs = "".join(path.read_text(errors="replace") for path in Path.home().glob("ray/session_2*/logs/**/*.log"))
     assert "Usage reporting is disabled" in logs

@@ -10,6 +10,7 @@ import threading
 import time
 
 import httpx
+import numpy as np
 import openai
 import pytest
 from PIL import Image
@@ -17,7 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tsubu_runtime import Pipeline
 
-GENERATIONS = "/v1/images/generations"
+GENERATIONS, EDITS, VARIATIONS = "/v1/images/generations", "/v1/images/edits", "/v1/images/variations"
+VARIATIONS_ARE_DEPRECATED = pytest.mark.filterwarnings("ignore:deprecated$")  # all that the client says of them
 
 
 def need(available, reason):
@@ -37,6 +39,29 @@ def picture(item):
     return Image.open(io.BytesIO(base64.b64decode(item.b64_json)))
 
 
+def photo(width=128, height=128):
+    """Every pixel differs from its neighbours, so that a shift or a blur shows."""
+    return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def saved(pixels, kind="PNG", **options):
+    stream = io.BytesIO()
+    (Image.fromarray(pixels) if isinstance(pixels, np.ndarray) else pixels).save(stream, kind, **options)
+    return stream.getvalue()
+
+
+def with_holes(pixels, holes):
+    return np.dstack([pixels, np.where(holes, 0, 255).astype(np.uint8)])
+
+
+def left_half(width=128, height=128):
+    return np.broadcast_to(np.arange(width) < width // 2, (height, width))
+
+
+def data_url(content):
+    return {"image_url": f"data:image/png;base64,{base64.b64encode(content).decode()}"}
+
+
 class Api:
     """The official client and a plain one, for a server on loopback."""
 
@@ -52,6 +77,11 @@ class Api:
             prompt=prompt, extra_body={"num_inference_steps": 2, **(extra or {})}, **fields
         )
 
+    def edit(self, extra=None, **fields):
+        return self.openai.images.edit(
+            prompt="a red fox", extra_body={"num_inference_steps": 2, "seed": 1, **(extra or {})}, **fields
+        )
+
     def ask(self, **fields):
         """A connection with a request on it, whose answer has not been read."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
@@ -64,7 +94,8 @@ class Api:
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.scrape())
-        return sum(s.value for family in families for s in family.samples if (s.name, s.labels) == (name, labels))
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 class Watched(Pipeline):
@@ -76,6 +107,7 @@ class Watched(Pipeline):
 
     def reset(self):
         self.started, self.finished, self.fault = [], [], lambda jobs: None
+        self.after_step = lambda done: None
         self._go, self._stopped = threading.Event(), queue.Queue()
         self._go.set()
 
@@ -88,8 +120,9 @@ class Watched(Pipeline):
     def release(self):
         self._go.set()
 
-    def run(self, jobs, output_type="pil", callback=None):
+    def run(self, jobs, output_type="pil", callback=None, on_preview=None):
         def step(done, total):
+            self.after_step(done)
             if not self._go.is_set():
                 self._stopped.put(None)
                 assert self._go.wait(60)
@@ -98,6 +131,6 @@ class Watched(Pipeline):
         seeds = [job.seed for job in jobs]
         self.started.append(seeds)
         self.fault(jobs)
-        output = super().run(jobs, output_type, step)
+        output = super().run(jobs, output_type, step, on_preview)
         self.finished.append(seeds)
         return output

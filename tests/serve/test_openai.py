@@ -69,7 +69,7 @@ def test_formats(api, kind):
 
 
 def test_streaming_gives_an_event_for_each_picture(api):
-    events = list(api.generate(extra={"seed": 5}, n=2, stream=True, partial_images=1))
+    events = list(api.generate(extra={"seed": 5}, n=2, stream=True))
     assert [(event.type, event.seed) for event in events] == [("image_generation.completed", seed) for seed in (5, 6)]
     assert [e.b64_json for e in events] == [item.b64_json for item in api.generate(extra={"seed": 5}, n=2).data]
 
@@ -78,11 +78,12 @@ def test_truncation_is_reported(api):
     assert api.generate("fox " * 200).data[0].truncated
 
 
-def test_models(api):
+def test_models(api, alone):
     (model,) = api.openai.models.list()
     assert (model.id, model.sizes) == ("small", ["128x128", "160x96", "96x160"])
     assert api.openai.models.retrieve("small") == model
     assert (len(model.hash), model.snapshot, model.backend, model.precision) == (10, 1000, "cpu", "fp32")
+    assert model.tolerance == alone.manifest.tolerance
     labels = f'backend="cpu",hash="{model.hash}",model="small",precision="fp32",snapshot="1000"'
     assert f"tsubu_model_info{{{labels}}} 1.0" in api.http.get("/metrics").text
     for call in (lambda: api.openai.models.retrieve("other"), lambda: api.generate(model="base")):
@@ -144,6 +145,7 @@ def test_an_unknown_field_gets_the_right_name(api):
         "sampler_name scheduler": "use 'sampler'",
         "promt inputs": "use 'prompt'",
         "extra_body": "put its fields beside 'prompt'",
+        "image mask init_image": "post to /v1/images/edits",
         "strength clip_skip subseed denoising_strength 幅": "leave it out",
     }.items():
         for name in names.split():
@@ -200,7 +202,7 @@ def test_any_value_gets_a_picture_or_400(api, fields):
 
 def test_other_routes_fail_in_the_same_shape(api):
     with pytest.raises(openai.NotFoundError) as caught:
-        api.openai.images.edit(image=b"", prompt="a fox")
+        api.openai.embeddings.create(model="small", input="a fox")
     assert caught.value.type == "invalid_request_error"
     response = api.http.get(GENERATIONS)
     assert (response.status_code, response.headers["Allow"], "error" in response.json()) == (405, "POST", True)

@@ -36,7 +36,7 @@ def test_the_nearest_bucket_is_resized_to_cover_and_cropped(start, alone, size, 
     result = start(fit_sizes=True).generate(extra={"seed": 3}, size="{}x{}".format(*size))
     assert (result.size, result.resized_from) == ("{}x{}".format(*size), "{}x{}".format(*bucket))
     drawn = alone("a red fox", width=bucket[0], height=bucket[1], seed=3, num_inference_steps=2).images[0]
-    expected = drawn.resize(covering, Image.Resampling.LANCZOS).crop((*corner, *np.add(corner, size)))
+    expected = drawn.resize(covering, Image.Resampling.LANCZOS).crop((*corner, *np.add(corner, size).tolist()))
     assert difference(picture(result.data[0]), expected) < 0.01
     assert picture(result.data[0]).info["parameters"] == drawn.info["parameters"]
 

@@ -1,9 +1,8 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Coroutine
+from functools import partial
 from importlib import resources
-from typing import Any
 
 import prometheus_client
 from fastapi import Depends, FastAPI, Request, Response
@@ -14,11 +13,22 @@ from fastapi_offline import FastAPIOffline
 from tsubu_runtime import __version__
 from tsubu_runtime.bundle.manifest import MANIFEST
 from tsubu_runtime.request.jobs import format_sizes
-from tsubu_runtime.serve import errors, images, links
+from tsubu_runtime.serve import errors, images, links, openapi, orders
+from tsubu_runtime.serve.departures import while_connected
 from tsubu_runtime.serve.errors import Refusal
-from tsubu_runtime.serve.middleware import ASSETS, CLIENT_LEFT, GENERATIONS, Guard, Metering
-from tsubu_runtime.serve.schema import ErrorResponse, ImageRequest, ImageResponse, Model, ModelList
+from tsubu_runtime.serve.events import EventStream
+from tsubu_runtime.serve.middleware import ASSETS, EDITS, GENERATIONS, VARIATIONS, Guard, Metering
+from tsubu_runtime.serve.schema import (
+    EditRequest,
+    ErrorResponse,
+    ImageRequest,
+    ImageResponse,
+    Model,
+    ModelList,
+    VariationRequest,
+)
 from tsubu_runtime.serve.service import Service, api_key
+from tsubu_runtime.serve.uploads import Uploads
 
 
 def create_app(service: Service) -> FastAPI:
@@ -40,16 +50,40 @@ def create_app(service: Service) -> FastAPI:
     keyed = [Depends(HTTPBearer(auto_error=False))]  # for the docs; `Guard` checks the key
     page = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     created = int((service.bundle.folder / MANIFEST).stat().st_mtime)
+    uploads = Uploads()
+    service.metrics.upload_bytes.set_function(lambda: uploads.held)
+    for_pictures = partial(
+        app.post,
+        response_model=ImageResponse,
+        responses={200: {"content": {EventStream.media_type: {}}, "description": "Pictures, or with `stream` events"}},
+        dependencies=keyed,
+    )
 
     def served() -> Model:
         sizes = [format_sizes([size]) for size in service.plan.sizes]
-        return Model(id=service.bundle.manifest.model.name, created=created, sizes=sizes, **service.identity)
+        name, tolerance = service.bundle.manifest.model.name, service.bundle.manifest.tolerance
+        return Model(id=name, created=created, sizes=sizes, tolerance=tolerance, **service.identity)
 
-    @app.post(GENERATIONS, response_model=ImageResponse, dependencies=keyed)
+    async def reply(order: orders.Order, request: Request) -> Response:
+        if order.stream:
+            return EventStream(service, order)
+        root = service.public_root or str(request.base_url).rstrip("/")
+        return await while_connected(request.receive, images.respond(service, order, root))
+
+    @for_pictures(GENERATIONS)
     async def generate_images(body: ImageRequest, request: Request) -> Response:
         """A full queue gives 429 with `Retry-After`. Closing the connection cancels the work."""
-        root = service.public_root or str(request.base_url).rstrip("/")
-        return await _while_connected(request, images.generate(service, body, root))
+        return await reply(await asyncio.to_thread(orders.generation, service, body), request)
+
+    @for_pictures(EDITS, openapi_extra=openapi.upload(EditRequest))
+    async def edit_image(request: Request) -> Response:
+        """Repaints what the mask marks or, without one, the whole image. Links and file ids are never fetched."""
+        return await reply(await uploads.read(request, EditRequest, partial(orders.edit, service)), request)
+
+    @for_pictures(VARIATIONS, openapi_extra=openapi.upload(VariationRequest))
+    async def vary_image(request: Request) -> Response:
+        """An edit of the whole image, which needs no prompt."""
+        return await reply(await uploads.read(request, VariationRequest, partial(orders.edit, service)), request)
 
     @app.head(links.FILES + "/{name}", include_in_schema=False)
     @app.get(links.FILES + "/{name}", response_class=Response)
@@ -97,17 +131,3 @@ def create_app(service: Service) -> FastAPI:
         return HTMLResponse(page)
 
     return app
-
-
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    async def departure() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.create_task(work), asyncio.create_task(departure())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else Response(status_code=CLIENT_LEFT)
-    finally:
-        working.cancel()
-        watching.cancel()

@@ -46,7 +46,7 @@ def serve(
     version: console.Version = False,
 ) -> None:
     """Serves OpenAI's images API. With TSUBU_API_KEY set, clients must send that key."""
-    for module in ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn"):
+    for module in ("fastapi", "fastapi_offline", "prometheus_client", "python_multipart", "uvicorn"):
         libraries.require(module, "serve")
     from tsubu_runtime.serve.middleware import access_log
     from tsubu_runtime.serve.server import Server, listen

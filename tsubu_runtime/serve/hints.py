@@ -2,7 +2,7 @@
 
 import difflib
 
-from tsubu_runtime.serve.schema import ImageRequest
+from tsubu_runtime.serve.schema import EditRequest, ImageRequest
 
 # Mostly the names in Diffusers, `tsubu-run`, the Stable Diffusion web UIs and hosted services.
 _OTHER_NAMES = {
@@ -17,6 +17,9 @@ _OTHER_NAMES = {
     "crops_coords_top_left": "crop crop_top crop_left",
     "output_format": "format image_format output_type",
     "output_compression": "compression output_quality",
+    "image": "images init_image init_images input_image source_image image_url file",
+    "mask": "mask_image mask_url markup",
+    "strength": "denoising_strength denoise image_strength prompt_strength",
 }
 
 
@@ -26,15 +29,19 @@ def _letters(name: str) -> str:
 
 
 _FIELDS = {_letters(name): field for field, names in _OTHER_NAMES.items() for name in names.split()}
-_FIELDS |= {_letters(field): field for field in ImageRequest.model_fields}
+_FIELDS |= {_letters(field): field for field in EditRequest.model_fields}
 
 
-def remedy(unknown: str) -> str:
+def remedy(unknown: str, kind: type[ImageRequest]) -> str:
     if unknown == "extra_body":  # only the Python clients unpack it
         return "put its fields beside 'prompt'"
     match [_FIELDS[name] for name in difflib.get_close_matches(_letters(unknown), _FIELDS, n=1, cutoff=0.8)]:
         case ["size"]:
             return "use 'size', as WIDTHxHEIGHT"
-        case [field]:
+        case ["image"] if unknown == "images" and "image" in kind.model_fields:
+            return "send either it or 'image'"
+        case [field] if field in kind.model_fields:
             return f"use {field!r}"
+        case ["image" | "mask"]:
+            return "post to /v1/images/edits"
     return "leave it out"

@@ -1,89 +1,85 @@
-"""From a request's body to jobs, and from pictures to a response."""
+"""From an order's pictures to files, and to a response."""
 
 import asyncio
 import base64
 import io
-import json
 import logging
 import time
+from typing import Any
 
 from fastapi import Response
 from PIL import Image
 
 from tsubu_runtime import png
 from tsubu_runtime.batching import Unavailable
-from tsubu_runtime.bundle.manifest import Size
-from tsubu_runtime.request.edits import nearest_bucket
-from tsubu_runtime.request.jobs import Job, Planner, format_sizes
-from tsubu_runtime.serve import links, sizes
-from tsubu_runtime.serve.errors import Refusal
-from tsubu_runtime.serve.schema import ImageData, ImageRequest, ImageResponse
+from tsubu_runtime.pipeline import Output
+from tsubu_runtime.request.jobs import format_sizes
+from tsubu_runtime.sampling.previews import Preview
+from tsubu_runtime.serve import canvas, links, sizes
+from tsubu_runtime.serve.orders import Order
+from tsubu_runtime.serve.schema import ImageData, ImageResponse
 from tsubu_runtime.serve.service import Service
 
 logger = logging.getLogger("tsubu")
 
-_FAMILY = ("small", "base", "demo")
-_AS_IN_PIPELINE = {
-    "prompt",
-    "negative_prompt",
-    "seed",
-    "num_inference_steps",
-    "guidance_scale",
-    "sampler",
-    "tolerance",
-    "original_size",
-    "crops_coords_top_left",
-}
 
-
-async def generate(service: Service, body: ImageRequest, root: str) -> Response:
+async def respond(service: Service, order: Order, root: str) -> Response:
     """`root` is the server's address, for the links."""
-    # Programs written for OpenAI name its models, and should work as they are. Small is no stand-in for Base, though.
-    model = service.bundle.manifest.model.name
-    if body.model in _FAMILY and body.model != model:
-        raise Refusal(404, "model_not_found", f"this server has the model {model}, not {body.model}", "model")
-    size = sizes.accept(body.size, service.plan.sizes, service.settings.fit_sizes)
-    bucket = nearest_bucket(size, service.plan.sizes)
-    output = await service.run(await asyncio.to_thread(_jobs, service.plan, body, bucket))
-    service.metrics.queue_seconds.observe(output.timings["queue"])
+    result, files = await asyncio.to_thread(finish, service, order, await service.run(order.jobs))
+    # Clients that name no format read the one that their OpenAI model gives, and those differ, so they get both.
+    if order.response_format != "b64_json":
+        await _add_links(result, files, service.store, root, order)
+    return await asyncio.to_thread(_response, result, files, order)
 
+
+def finish(service: Service, order: Order, output: Output) -> tuple[ImageResponse, list[bytes]]:
+    """A response that lacks its pictures, and their files."""
     start = time.perf_counter()
-    files = await asyncio.to_thread(lambda: [_encode(sizes.fit(image, size), body) for image in output.images])
+    files = [_encode(image if order.size == order.bucket else _fit(image, order), order) for image in output.images]
     facts = zip(output.seeds, output.evaluations, output.truncated, strict=True)
     result = ImageResponse(
         created=int(time.time()),
-        model=model,
-        size=format_sizes([size]),
-        resized_from=None if bucket == size else format_sizes([bucket]),
-        output_format=body.output_format,
+        **description(service, order),
         data=[ImageData(seed=seed, evaluations=count, truncated=cut) for seed, count, cut in facts],
-        timings=output.timings | {"image_encoding": time.perf_counter() - start},
+        timings=order.timings | output.timings | {"image_encoding": time.perf_counter() - start},
     )
-    if body.wants_url:
-        await _add_links(result, files, service.store, root, body)
-    return await asyncio.to_thread(_response, result, files, body)
+    return result, files
 
 
-def _jobs(plan: Planner, body: ImageRequest, bucket: Size) -> list[Job]:
-    arguments = body.model_dump(include=_AS_IN_PIPELINE, exclude_none=True)
-    return plan(width=bucket[0], height=bucket[1], num_images_per_prompt=body.n, **arguments)
+def description(service: Service, order: Order) -> dict[str, Any]:
+    """What holds for all of an order's pictures and previews."""
+    resized = {} if order.size == order.bucket else {"resized_from": format_sizes([order.bucket])}
+    model, size = service.bundle.manifest.model.name, format_sizes([order.size])
+    return {"model": model, "size": size, **resized, "output_format": order.output_format, "background": "opaque"}
 
 
-def _encode(image: Image.Image, body: ImageRequest) -> bytes:
-    if body.output_format == "png":
+def preview_file(preview: Preview, order: Order) -> bytes:
+    return _encode(_fit(preview.image.resize(order.bucket, Image.Resampling.BICUBIC), order), order)
+
+
+def b64_json(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _fit(image: Image.Image, order: Order) -> Image.Image:
+    return canvas.from_bucket(image, order.source) if order.source else sizes.fit(image, order.size)
+
+
+def _encode(image: Image.Image, order: Order) -> bytes:
+    if order.output_format == "png":
         return png.encode(image)
     stream = io.BytesIO()
-    image.save(stream, body.output_format, quality=body.output_compression)
+    image.save(stream, order.output_format, quality=order.output_compression)
     return stream.getvalue()
 
 
 async def _add_links(
-    result: ImageResponse, files: list[bytes], store: links.LinkStore, root: str, body: ImageRequest
+    result: ImageResponse, files: list[bytes], store: links.LinkStore, root: str, order: Order
 ) -> None:
     try:
-        names = await store.keep(files, body.output_format)
+        names = await store.keep(files, order.output_format)
     except Unavailable as error:
-        if not body.wants_b64_json:
+        if order.response_format == "url":
             raise
         logger.warning("a reply has only b64_json: %s", error)
         return
@@ -91,18 +87,8 @@ async def _add_links(
         picture.url = f"{root}{links.FILES}/{name}"
 
 
-def _response(result: ImageResponse, files: list[bytes], body: ImageRequest) -> Response:
-    if body.wants_b64_json:
+def _response(result: ImageResponse, files: list[bytes], order: Order) -> Response:
+    if order.response_format != "url":
         for picture, content in zip(result.data, files, strict=True):
-            picture.b64_json = base64.b64encode(content).decode()
-    if body.stream:
-        return Response(_events(result), media_type="text/event-stream")
+            picture.b64_json = b64_json(content)
     return Response(result.model_dump_json(exclude_none=True), media_type="application/json")
-
-
-def _events(result: ImageResponse) -> str:
-    kind = "image_generation.completed"
-    shared = result.model_dump(exclude={"created", "data"}, exclude_none=True)
-    shared |= {"type": kind, "created_at": result.created}
-    events = (json.dumps(shared | picture.model_dump(exclude_none=True)) for picture in result.data)
-    return "".join(f"event: {kind}\ndata: {event}\n\n" for event in events)

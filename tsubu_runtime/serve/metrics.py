@@ -15,7 +15,8 @@ class Metrics:
         ProcessCollector(registry=registry)
         Gauge("tsubu_pending_pictures", "Pictures waiting or running.", registry=registry).set_function(pending)
         self.model = Info("tsubu_model", "The weights, back end and precision that serve.", registry=registry)
-        self.requests = Counter("tsubu_requests", "Requests for pictures, by status.", ["status"], registry=registry)
+        self.requests = Counter("tsubu_requests", "Requests for pictures.", ["endpoint", "status"], registry=registry)
+        self.upload_bytes = Gauge("tsubu_upload_bytes", "Held by uploads that are not decoded yet.", registry=registry)
         self.request_seconds = Histogram(
             "tsubu_request_seconds", "Time to answer with pictures.", buckets=_SECONDS, registry=registry
         )
@@ -32,7 +33,7 @@ class Metrics:
         for stage, seconds in output.timings.items():
             self._stage_seconds.labels(stage).inc(seconds)
 
-    def record_request(self, status: int, seconds: float) -> None:
-        self.requests.labels(status).inc()
+    def record_request(self, endpoint: str, status: int, seconds: float) -> None:
+        self.requests.labels(endpoint, status).inc()
         if status == 200:
             self.request_seconds.observe(seconds)

@@ -14,15 +14,20 @@ from fastapi import Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tsubu_runtime.serve.errors import Refusal, internal_error
+from tsubu_runtime.request.pictures import MAX_BYTES
+from tsubu_runtime.serve.errors import CLIENT_LEFT, Refusal, internal_error
 from tsubu_runtime.serve.links import FILES
 from tsubu_runtime.serve.metrics import Metrics
+from tsubu_runtime.serve.schema import MAX_DATA_URL
 from tsubu_runtime.serve.service import KEY_VARIABLE
 
-GENERATIONS = "/v1/images/generations"
+GENERATIONS, EDITS, VARIATIONS = "/v1/images/generations", "/v1/images/edits", "/v1/images/variations"
 ASSETS = "/docs/assets"
 MAX_BODY = 2**20  # twice the two longest prompts, with every character escaped
-CLIENT_LEFT = 499  # nginx's status for it
+MAX_UPLOAD = 2 * MAX_DATA_URL + MAX_BODY  # with an image and a mask
+JSON, FORM = "application/json", "multipart/form-data"
+LATE_STATUS = "tsubu.late_status"
+"""The scope's key for the status of a failure that came after a stream's 200."""
 
 # Clients download a picture without their key, so its name is the secret.
 _OPEN = re.compile(rf"/|/healthz|/readyz|/docs|/openapi\.json|({ASSETS}|{FILES})/[\w.-]+")
@@ -39,13 +44,17 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
 def _path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", "")) or "/"
 
 
 @dataclass(frozen=True, repr=False)
 class Guard:
-    """Turns away strangers and oversized bodies."""
+    """Turns away strangers, other sites' pages and oversized bodies."""
 
     app: ASGIApp
     key: str
@@ -54,9 +63,12 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
+        request, limit = Request(scope), MAX_UPLOAD if _path(scope) in (EDITS, VARIATIONS) else MAX_BODY
         try:
-            self._check_caller(Request(scope))
-            _check_body(Request(scope))
+            self._check_caller(request)
+            _check_length(int(request.headers.get("content-length", 0)), limit)
+            if request.method == "POST":
+                _check_media_type(request)
         except Refusal as refusal:
             return await refusal.response()(scope, receive, send)
         received = 0
@@ -65,7 +77,7 @@ class Guard:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            _check_length(received)
+            _check_length(received, limit)
             return message
 
         await self.app(scope, counting, send)
@@ -87,17 +99,31 @@ class Guard:
                 raise Refusal(403, "host_not_allowed", message)
 
 
-def _check_body(request: Request) -> None:
-    _check_length(int(request.headers.get("content-length", 0)))
-    # A browser lets a foreign page post forms and plain text, but JSON only with a CORS consent that is never given.
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if request.method == "POST" and _path(request.scope) == GENERATIONS and kind != "application/json":
-        raise Refusal(400, "invalid_content_type", "send the body as JSON, with `Content-Type: application/json`")
+def _check_media_type(request: Request) -> None:
+    """A browser lets a foreign page post forms and plain text, but JSON only with a CORS consent, never given here."""
+    path, kind = _path(request.scope), media_type(request)
+    if path == GENERATIONS and kind != JSON:
+        raise Refusal(400, "invalid_content_type", f"send the body as JSON, with `Content-Type: {JSON}`")
+    if path in (EDITS, VARIATIONS) and kind != JSON:
+        if kind != FORM:
+            raise Refusal(400, "invalid_content_type", f"send the body as `{FORM}` (in curl, with -F) or as `{JSON}`")
+        # Like JSON, a bearer token needs that consent, whatever its value.
+        if _from_another_site(request) and not request.headers.get("authorization", "").lower().startswith("bearer "):
+            raise Refusal(403, "cross_site_request", "a page on another site can't post here; post from a program")
 
 
-def _check_length(length: int) -> None:
-    if length > MAX_BODY:
-        raise Refusal(413, "body_too_large", f"the body is past the limit of {MAX_BODY} bytes; shorten it")
+def _from_another_site(request: Request) -> bool:
+    """A page can't change these headers. Browsers send the first only to HTTPS and localhost; programs send neither."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != request.headers.get("host")
+
+
+def _check_length(length: int, limit: int) -> None:
+    if length > limit:
+        remedy = "shorten it" if limit == MAX_BODY else f"send one image and one mask, of {MAX_BYTES // 2**20} MiB each"
+        raise Refusal(413, "body_too_large", f"the body is past the limit of {limit} bytes; {remedy}")
 
 
 @dataclass(frozen=True)
@@ -111,7 +137,7 @@ class Metering:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         start, request_id, status = time.perf_counter(), uuid.uuid4().hex, CLIENT_LEFT
-        for_pictures, connected = _path(scope) == GENERATIONS, True
+        path, connected, answered, finished = _path(scope), True, False, False
 
         async def receiving() -> Message:
             nonlocal connected
@@ -120,20 +146,24 @@ class Metering:
             return message
 
         async def sending(message: Message) -> None:
-            nonlocal status
+            nonlocal status, answered, finished
             if message["type"] == "http.response.start":
+                answered = True
                 status = message["status"] if connected else CLIENT_LEFT  # FastAPI answers half a body with 400
                 MutableHeaders(scope=message).update(_HEADERS | {"X-Request-Id": request_id})
+            else:
+                finished = not message.get("more_body")
             await send(message)
 
         try:
             await self.app(scope, receiving, sending)
         except Exception:
-            if status == CLIENT_LEFT:  # nothing was sent yet
+            if not answered:
                 await internal_error().response()(scope, receive, sending)
             raise  # for the server to log
         finally:
-            if for_pictures:
-                seconds = time.perf_counter() - start
-                self.metrics.record_request(status, seconds)
-                access_log.info("id=%s status=%d seconds=%.3f", request_id, status, seconds)
+            if path in (GENERATIONS, EDITS, VARIATIONS):
+                endpoint, seconds = path.rpartition("/")[2], time.perf_counter() - start
+                status = scope.get(LATE_STATUS, status) if finished else CLIENT_LEFT
+                self.metrics.record_request(endpoint, status, seconds)
+                access_log.info("id=%s status=%d seconds=%.3f endpoint=%s", request_id, status, seconds, endpoint)

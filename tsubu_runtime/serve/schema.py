@@ -1,10 +1,16 @@
 """The bodies of OpenAI's images API, with the fields that diffusion servers add."""
 
+import base64
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+
+from tsubu_runtime.request.pictures import MAX_BYTES
 
 MAX_IMAGES = 10
+MAX_DATA_URL = MAX_BYTES * 3 // 2  # base64 adds a third, and may have line breaks and escapes
 Format = Literal["png", "jpeg", "webp"]
 _NoEffect = Annotated[str | None, Field(description="Accepted for OpenAI's clients. It has no effect.")]
 _ClientOption = Annotated[dict[str, Any] | None, Field(description="LiteLLM puts it in the body. It has no effect.")]
@@ -26,7 +32,8 @@ class ImageRequest(BaseModel):
     response_format: Literal["b64_json", "url"] | None = Field(None, description="Default: both.")
     output_format: Format = "png"
     output_compression: int = Field(100, ge=0, le=100, description="The quality of a JPEG or WebP.")
-    stream: bool = Field(False, description="Gives one `image_generation.completed` event for each picture.")
+    stream: bool = Field(False, description="Gives server-sent events: any previews, then each finished picture.")
+    partial_images: int = Field(0, ge=0, le=3, description="With `stream`, the previews of each picture.")
 
     seed: int | None = Field(None, ge=-1, description="Picture i uses seed + i. -1, like the default, draws one.")
     negative_prompt: str | None = None
@@ -40,7 +47,6 @@ class ImageRequest(BaseModel):
     crops_coords_top_left: list[int] | None = Field(None, description="[top, left].")
 
     background: Literal["auto", "opaque"] = Field("auto", description="The model can't draw transparency.")
-    partial_images: int = Field(0, ge=0, le=3, description="Accepted, but only finished pictures are sent.")
     complexity: _NoEffect = None
     moderation: _NoEffect = None
     quality: _NoEffect = None
@@ -49,15 +55,6 @@ class ImageRequest(BaseModel):
     user: _NoEffect = None
     extra_headers: _ClientOption = None
     extra_query: _ClientOption = None
-
-    # Clients that name no format read the one that their OpenAI model gives, and those differ. Events have no `url`.
-    @property
-    def wants_url(self) -> bool:
-        return self.response_format != "b64_json" and not self.stream
-
-    @property
-    def wants_b64_json(self) -> bool:
-        return self.response_format != "url" or self.stream
 
     @field_validator("seed")
     @classmethod
@@ -72,6 +69,56 @@ class ImageRequest(BaseModel):
             return body
         whole = {name: int(v) for name, v in body.items() if isinstance(v, float) and v.is_integer() and abs(v) < 2**53}
         return {name: value for name, value in body.items() if value is not None} | whole
+
+
+def _file_content(value: Any) -> bytes:
+    """Of a file or a data URL, alone or in a list of one. No text gets past it, to be taken for a path."""
+    match value:
+        case [bytes() | str() | dict() as only]:
+            return _file_content(only)
+        case list():
+            raise PydanticCustomError("picture", "the model edits one picture; send exactly one")
+        case b"":
+            raise PydanticCustomError("picture", "the file is empty; if it was read before, open it again")
+        case bytes():
+            return value
+        case {"image_url": str(url)} | str(url) if start := re.match(r"data:[^,]{0,200};base64,", url):
+            try:
+                return base64.b64decode(url[start.end() :])
+            except ValueError:
+                raise PydanticCustomError("picture", "the data URL is not valid base64; encode it again") from None
+    raise PydanticCustomError(
+        "picture",
+        "the server opens no path, link or file id; upload the file (in curl, with an @ before its name), "
+        "or send a base64 data URL",
+    )
+
+
+_File = Annotated[bytes, BeforeValidator(_file_content)]
+
+
+class VariationRequest(ImageRequest):
+    model_config = ConfigDict(json_schema_extra=None)
+
+    image: _File = Field(
+        validation_alias=AliasChoices("image", "images"), description="Up to 32 MiB and 64 megapixels.", repr=False
+    )
+    prompt: str = ""
+    size: str = Field("auto", description="WIDTHxHEIGHT, as for generations. `auto` follows the image's shape.")
+    strength: float | None = Field(
+        None, description="How much changes: above 0, and at most 1. Default: 1 with a mask, and 0.75 without."
+    )
+
+
+class EditRequest(VariationRequest):
+    prompt: str = Field(description="Describes the whole result.")
+    mask: _File | None = Field(
+        None,
+        description="Repaints where it is transparent or, if it is opaque, white. Default: the image's transparency.",
+        repr=False,
+    )
+    input_fidelity: _NoEffect = None
+    store: bool | None = Field(None, description="Accepted for OpenAI's clients. Nothing is stored.")
 
 
 class ImageData(BaseModel):
@@ -90,7 +137,9 @@ class ImageResponse(BaseModel):
     output_format: Format
     background: Literal["opaque"] = "opaque"
     data: list[ImageData]
-    timings: dict[str, float] = Field(description="Seconds in the queue, in each stage and in image encoding.")
+    timings: dict[str, float] = Field(
+        description="Seconds in the queue, in each stage and in reading and writing images."
+    )
 
 
 class Model(BaseModel):
@@ -101,6 +150,7 @@ class Model(BaseModel):
     sizes: list[str] = Field(description="The first is the default.")
     hash: str = Field(description="Of the weights, as in a PNG's `Model hash`.")
     snapshot: int = Field(description="The weights' training step.")
+    tolerance: float = Field(description="What a request without one gets.")
     backend: str | None = Field(default=None, description="Null while the model loads, like `precision`.")
     precision: str | None = None
 

@@ -9,7 +9,7 @@ from typing import Any
 from tsubu_runtime.batching import MAX_QUEUE, Batcher, Unavailable
 from tsubu_runtime.bundle.folder import Bundle, find_bundle
 from tsubu_runtime.bundle.hub import Progress
-from tsubu_runtime.pipeline import Output, Pipeline
+from tsubu_runtime.pipeline import OnPreview, Output, Pipeline
 from tsubu_runtime.request.jobs import Job, Planner
 from tsubu_runtime.serve import links
 from tsubu_runtime.serve.metrics import Metrics
@@ -76,10 +76,12 @@ class Service:
         self._batcher = batcher
         return pipe
 
-    async def run(self, jobs: list[Job]) -> Output:
+    async def run(self, jobs: list[Job], on_preview: OnPreview | None = None) -> Output:
         if self._batcher is None:
             raise Unavailable("the model is still loading; try again shortly")
-        return await self._batcher.run(jobs)
+        output = await self._batcher.run(jobs, "pil", on_preview)
+        self.metrics.queue_seconds.observe(output.timings["queue"])
+        return output
 
     async def drain(self) -> None:
         self._draining = True

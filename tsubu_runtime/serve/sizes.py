@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 from tsubu_runtime import png
 from tsubu_runtime.bundle.manifest import Size
 from tsubu_runtime.errors import RequestError
+from tsubu_runtime.request.edits import nearest_bucket
 from tsubu_runtime.request.jobs import format_sizes, parse_size
 from tsubu_runtime.serve.errors import Refusal
 
@@ -31,9 +32,22 @@ def accept(text: str, buckets: Sequence[Size], fit_sizes: bool) -> Size:
     raise Refusal(400, "invalid_value", message, "size")
 
 
+def following(image: Size, buckets: Sequence[Size], fit_sizes: bool) -> Size:
+    """What `auto` means for an edit. Where it can, that is the image's own size, so that kept pixels stay exact."""
+    if not fit_sizes:
+        return nearest_bucket(image, buckets)
+    return image if max(image) <= MAX_SIDE else within(image, (MAX_SIDE, MAX_SIDE))
+
+
+def within(shape: Size, frame: Size) -> Size:
+    """The largest size of that shape that the frame holds."""
+    scale = min(frame[0] / shape[0], frame[1] / shape[1])
+    return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+
+
 def fit(image: Image.Image, size: Size) -> Image.Image:
     """Resized to cover `size`, and cropped in the middle. It keeps the parameters that make it again."""
     if image.size == size:
         return image
     fitted = ImageOps.fit(image, size, Image.Resampling.LANCZOS)
-    return png.to_image(np.asarray(fitted, np.float32) / 255, image.info["parameters"])
+    return png.to_image(np.asarray(fitted, np.float32) / 255, image.info.get("parameters", ""))
