@@ -51,6 +51,10 @@ def test_runs_at_once_overwrite_nothing(tiny_bundle, tmp_path):
     assert [process.wait() for process in [subprocess.Popen(line) for _ in range(2)]] == [0, 0]
     assert (tmp_path / "fox.png").read_text() == "mine"
     assert len({Image.open(path).text["parameters"] for path in tmp_path.glob("fox-*.png")}) == 12
+    records = [(tmp_path / name).read_text().splitlines() for name in ("fox.record.jsonl", "fox.record-2.jsonl")]
+    for line in map(json.loads, records[0] + records[1]):
+        assert f"Seed: {line['seed']}," in Image.open(tmp_path / line["file"]).text["parameters"]
+    assert list(map(len, records)) == [6, 6]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,7 @@ def test_a_terminal_gets_counts_whole_paths_and_a_last_line_after_ctrl_c(tiny_bu
     with subprocess.Popen(line, **options) as process, os.fdopen(ours, "rb", buffering=0) as terminal:
         os.close(theirs)
         shown = b""
-        while b"out/a-9.png" not in shown:
+        while b"out/a-99.png" not in shown:
             shown += terminal.read(4096)
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(OSError):  # how a terminal ends
@@ -118,9 +122,9 @@ def test_a_terminal_gets_counts_whole_paths_and_a_last_line_after_ctrl_c(tiny_bu
                 shown += more
     text = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", shown.decode().replace("\x1b[2K", "\r"))
     lines = [line.split("\r")[-1] for line in text.split("\r\n")]
-    assert "8 of 9000 pictures" in text
+    assert re.search(r"[1-9]\d* of 9000 pictures \W*0:00", text)
     assert [line for line in lines if ".png" in line][:10] == [f"out/a-{seed}.png" for seed in range(10)]
-    saved = len(list(tmp_path.glob("out/*")))
+    saved = len(list(tmp_path.glob("out/*.png")))
     assert process.returncode == 130 and lines[-2].startswith(f"interrupted: {saved} of 9000 pictures saved in ")
 
 
@@ -187,7 +191,7 @@ def test_ten_thousand_prompts_run_in_flat_memory(tiny_bundle, tmp_path):
     with psutil.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         memory = [process.memory_info().rss for number, _ in enumerate(process.stdout) if number in (1500, 9000)]
     assert process.wait() == 0 and memory[1] < 1.05 * memory[0]
-    assert len(list(tmp_path.glob("outputs/*"))) == 10_000 and (tmp_path / "outputs/fox-9999-9999.png").exists()
+    assert len(list(tmp_path.glob("outputs/*.png"))) == 10_000 and (tmp_path / "outputs/fox-9999-9999.png").exists()
     shutil.rmtree(tmp_path / "outputs")
 
 

@@ -74,9 +74,9 @@ def test_a_pipe_is_known_by_its_start(monkeypatch, text, rows):
 def test_what_may_be_misread_gets_a_warning(tmp_path, caplog):
     assert len(read(tmp_path, "a.txt", CLEAN)) == 3 and "if it is CSV, name it .csv" in caplog.text
     caplog.clear()
-    (tmp_path / "a.csv").write_text("prompt,Guidance Scale,stepz,label\na,1,2,3")
+    (tmp_path / "a.csv").write_text("prompt,Guidance Scale,stepz,label,tolerance\na,1,2,3")
     JobFile(tmp_path / "a.csv").warn_of_headings()
-    assert re.findall(r"did you mean (\w+)", caplog.text) == ["cfg", "steps"]
+    assert re.findall(r"did you mean (\w+)", caplog.text) == ["cfg", "steps"] and "sets tolerance" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,8 @@ def test_what_may_be_misread_gets_a_warning(tmp_path, caplog):
         ("a.csv", "prompt,seed\na,1.23457E+11\n", "row 2: seed: '1.23457E+11' is not a whole number"),
         ("a.csv", "prompt,seed\na,1.000\n", "row 2: seed"),
         ("a.csv", "prompt,seed\na,9007199254740994.0\n", "has been rounded"),
+        ("a.csv", "prompt\na\n#REF!\n", "row 3: prompt: #REF! is a spreadsheet's error"),
+        ("a.csv", "prompt,seed\ntotal,1\nTotal,1\n,\n", "row 3: it looks like a row of totals"),
         ("a.csv", "prompt,cfg\na,nan\n", "row 2: cfg: 'nan' is not a number"),
         ("a.csv", "prompt,size\n" + "a,\n" * 5000 + "a,512\n", "row 5002: size"),
         *[("a.csv", f"prompt,name\na,{name}\n", "row 2: name") for name in ("../a", "/a", "..", "a\\b", "é" * 101)],

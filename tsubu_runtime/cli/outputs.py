@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tsubu_runtime.bundle.remedies import FOR_ERRNO
@@ -36,36 +37,36 @@ class Destination:
             ".avif",
         ):
             raise RequestError(f"tsubu writes PNG, not {path.suffix}; name a .png file or a folder")
-        self._file = path if path.suffix.lower() == ".png" and not is_folder else None
-        self._folder = path.parent if self._file else path
-        self._numbers = itertools.count(2)
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+        self.file = path if path.suffix.lower() == ".png" and not is_folder else None
+        self.folder = path.parent if self.file else path
+        self._numbers: dict[str, Iterator[int]] = {}
+        with explaining_failure(path):
+            self.folder.mkdir(parents=True, exist_ok=True)
             # A name a little longer than ours, which has room for a number.
-            tempfile.NamedTemporaryFile(dir=self._folder, prefix=f".{path.name if self._file else ''}").close()
-        except OSError as error:
-            raise _unwritable(path, error) from error
+            tempfile.NamedTemporaryFile(dir=self.folder, prefix=f".{path.name if self.file else ''}").close()
 
     def save(self, stem: str, data: bytes) -> Path:
         """`stem` names the file when the target is a folder. A name that is taken gets a number."""
-        for path in self._names(stem):
-            try:
-                _create(path, data)
-            except FileExistsError:
-                continue
-            except OSError as error:
-                raise _unwritable(path, error) from error
-            break
+        for path in self.names(stem):
+            with explaining_failure(path), suppress(FileExistsError):
+                create(path, data)
+                break
         return path
 
-    def _names(self, stem: str) -> Iterator[Path]:
-        first = self._file or self._folder / f"{stem}.png"
+    def names(self, stem: str) -> Iterator[Path]:
+        """Those to try, without end. A number is offered once, so many pictures of one stem take linear time."""
+        first = self.file or self.folder / f"{stem}.png"
         yield first
-        for number in self._numbers if self._file else itertools.count(2):
+        for number in self._numbers.setdefault(first.name, itertools.count(2)):
             yield first.with_stem(f"{first.stem}-{number}")
 
+    def pictures(self) -> Iterator[str]:
+        """The names of the PNG files in the folder."""
+        with os.scandir(self.folder) as entries:
+            yield from (entry.name for entry in entries if entry.name.lower().endswith(".png"))
 
-def _create(path: Path, data: bytes) -> None:
+
+def create(path: Path, data: bytes) -> None:
     stream = path.open("xb")  # if this fails, whatever has that name is not ours to remove
     try:
         with stream:
@@ -75,8 +76,12 @@ def _create(path: Path, data: bytes) -> None:
         raise
 
 
-def _unwritable(path: Path, error: OSError) -> RequestError:
-    remedy = FOR_ERRNO.get(error.errno or 0, "choose another place with -o")
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        remedy += ", or use -o"
-    return RequestError(f"can't write to {path}: {error.strerror}; {remedy}")
+@contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = FOR_ERRNO.get(error.errno or 0, "choose another place with -o")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy += ", or use -o"
+        raise RequestError(f"can't write to {path}: {error.strerror}; {remedy}") from error

@@ -64,6 +64,7 @@ class CsvTable:
         lines = io.TextIOWrapper(io.BytesIO(self._data), "utf-8")
         for _ in itertools.islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), number):
             pass  # a title's quotes needn't pair up
+        last = number, headings
         try:
             for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
                 number += 1
@@ -72,13 +73,16 @@ class CsvTable:
                 text = cells[prompt].strip()
                 # Files that were joined repeat their header.
                 if (text and text != headings[prompt]) or _trimmed(cells) not in ([], headings):
-                    yield number, cells
+                    yield (last := (number, cells))
         except csv.Error as error:
             if "field limit" in str(error):
                 problem = f"a cell is past {csv.field_size_limit()} characters; close its quote, or shorten it"
             else:
                 problem = "a quote isn't closed at the end of its cell; put the cell in quotes, and double those inside"
             raise BadRow(number + 1, problem) from None
+        number, cells = last
+        if width > 1 and cells[prompt].strip().rstrip(":").lower() in ("total", "totals", "grand total", "sum"):
+            raise BadRow(number, "it looks like a row of totals; delete it, or if it is a prompt, move it up")
 
 
 def _trimmed(cells: list[str]) -> list[str]:

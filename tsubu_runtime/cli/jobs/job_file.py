@@ -10,6 +10,7 @@ from pathlib import Path
 from tsubu_runtime.cli.jobs.csv_table import CsvTable, find_header
 from tsubu_runtime.cli.jobs.jsonl_table import JsonlTable, starts_as_jsonl
 from tsubu_runtime.cli.jobs.rows import BadRow, Block, Row, in_blocks, likely_column
+from tsubu_runtime.cli.jobs.settings import Settings
 from tsubu_runtime.cli.prompt_file import STANDARD_INPUT, PromptFile, label, read_utf8
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.process.paths import expand_home
@@ -34,7 +35,8 @@ class JobFile:
         self.lines: PromptFile | None = None
         """Its prompts, if it is only one prompt a line."""
         self._table: CsvTable | JsonlTable | None = None
-        self._unit = "line"
+        self.unit = "line"
+        """What a row's number counts."""
 
         table = data.replace(codecs.BOM_UTF8, b"").rstrip(b"\x1a")  # joined files have a BOM each; DOS adds an end mark
         format = _FORMATS.get(path.suffix.lower())
@@ -48,7 +50,7 @@ class JobFile:
         if format == "jsonl":
             self._table = JsonlTable(table)
         elif format == "csv":
-            self._unit = "row"
+            self.unit = "row"
             if not (header := find_header(table)):
                 raise RequestError(
                     f"{self.label} has no column named prompt; add a row of headings, "
@@ -70,15 +72,18 @@ class JobFile:
                 empty = False
                 yield block
         if empty:
-            raise RequestError(f"{self.label} has no prompts; write one in each {self._unit}")
+            raise RequestError(f"{self.label} has no prompts; write one in each {self.unit}")
 
     def place(self, number: int) -> str:
         """Such as `jobs.csv, row 7`."""
-        return f"{self.label}, {self._unit} {number}"
+        return f"{self.label}, {self.unit} {number}"
 
     def warn_of_headings(self) -> None:
         """Those that look like a setting, but aren't one. Call it once the rows have been read."""
-        for heading in self._table.other_headings if self._table else ():
+        headings = list(self._table.other_headings) if self._table else []
+        if options := [heading for heading in headings if heading in Settings._fields]:
+            logger.warning("%s: only the command sets %s, not a column", self.label, ", ".join(options))
+        for heading in headings:
             if column := likely_column(heading):
                 logger.warning("%s: %r only passes into the record; did you mean %s?", self.label, heading, column)
 

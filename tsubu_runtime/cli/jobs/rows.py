@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _BLOCK_ROWS = 2048
 _NOT_IN_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]')
 _WHOLE = re.compile(r"([+-]?\d{1,30})([.,]00?)?")  # 1.000 may be a thousand
 _DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_FORMULA_ERRORS = {"#DIV/0!", "#ERROR!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 _OTHER_NAMES = {
     "caption": "prompt",
     "text": "prompt",
@@ -108,6 +110,9 @@ def likely_column(heading: str) -> str | None:
 
 def parse_column(column: str, cells: Sequence[str], numbers: Sequence[int]) -> list[Any]:
     texts = list(map(str.strip, cells))
+    if failed := _FORMULA_ERRORS.intersection(texts):
+        index = min(map(texts.index, failed))
+        raise BadRow(numbers[index], f"{column}: {texts[index]} is a spreadsheet's error; mend the cell's formula")
     if (parse := _PARSERS.get(column)) is None:
         return [text or None for text in texts]
     values: dict[str, Any] = dict.fromkeys(texts)
@@ -128,7 +133,11 @@ def _name(text: str) -> str:
         raise RequestError(f"{shown(text)} has {found[0]!r} in it; write a plain file name, with no folder")
     if text[0] == ".":
         raise RequestError(f"{shown(text)} starts with a dot, which would hide its file; leave that out")
-    if len(text.encode()) > MAX_NAME_BYTES:
+    try:
+        length = len(text if text.isascii() else os.fsencode(text))
+    except UnicodeEncodeError:
+        raise RequestError(f"this locale can't spell {shown(text)} in a file's name; set PYTHONUTF8=1") from None
+    if length > MAX_NAME_BYTES:
         raise RequestError(f"{shown(text)} is past the limit of {MAX_NAME_BYTES} bytes; shorten it")
     return text[:-4] if text[-4:].lower() == ".png" else text
 
