@@ -13,7 +13,7 @@ _PIXELS_PER_CELL = 4
 _SIDE, _COLLAGES = 128, 12
 _RIDGE = 0.01
 """Against latents of unit variance. It keeps a direction that no picture has from being magnified."""
-_GOOD_ERROR = 1e-3
+_GOOD_ERROR = 1e-2
 """A picture counts for less as the VAE gives it back with more than this mean square error: it is then unlike any
 that the model was trained on."""
 
@@ -49,5 +49,5 @@ def _examples(models: Models, picture: np.ndarray) -> tuple[Tensor, Tensor, Tens
     decoded, side = models.decode(latent).clamp(0, 1), _PIXELS_PER_CELL
     small = F.avg_pool2d(decoded.permute(0, 3, 1, 2), _SIDE // latent.shape[-1] // side)
     colours = small.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1).reshape(-1, side * side * 3)
-    share = (F.mse_loss(decoded, pixels) + _GOOD_ERROR) ** -2
+    share = (F.mse_loss(decoded, pixels) + _GOOD_ERROR) ** -3
     return latent[0].flatten(1).T, colours, share.expand(len(colours), 1)

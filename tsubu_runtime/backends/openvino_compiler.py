@@ -51,6 +51,8 @@ class Compiler:
         if self.identity is not None and keep:
             with contextlib.suppress(MemoryError, RuntimeError):  # it needs room for one more copy of the weights
                 cache.store(self._key(lanes, shape), lambda: compiled.export_model().getbuffer())
+            if stored := self.recall(lanes, shape):  # unlike the fresh one, it holds no second copy of its weights
+                return stored
         return Compiled([compiled.create_infer_request() for _ in range(lanes)])
 
     def from_exported(self, exported: np.ndarray, lanes: int = 1, mapping: mmap.mmap | None = None) -> Compiled:

@@ -18,7 +18,7 @@ _FIXED_AXES = ("images", "rows", "prompts", "patches")
 """Only the text's length is left to vary."""
 _LANES = 2
 _KEPT_BYTES = 2**29
-"""Each compiled layout has its own copy of the weights. The most recent are kept, up to about this."""
+"""Each compiled layout takes about twice the weights' size. The latest two are kept, and more up to this."""
 
 
 class _Layout(NamedTuple):
@@ -31,9 +31,10 @@ class Step:
         """`weights` is the model's size in bytes, and `patches` that of the bucket to be ready for."""
         self._model, self._stage, self._compiler = model, stage, compiler
         self._compiled: OrderedDict[_Layout, Compiled] = OrderedDict()
-        self._most = min(max(_KEPT_BYTES // weights, 4), 32)
+        self._most = min(max(_KEPT_BYTES // (2 * weights), 2), 32)
         self._kept = 1  # so that this guess gives way when the first call wants another layout
-        self._requests(_Layout((1, 1, 1, patches), _LANES))
+        self._expected = (1, 1, 1, patches)
+        self._requests(_Layout(self._expected, _LANES))
 
     def __call__(self, inputs: Arrays) -> Arrays:
         pieces = _pieces(self._stage, inputs)
@@ -65,8 +66,9 @@ class Step:
                 if axis in fixed:
                     shapes[name][position] = fixed[axis]
         model.reshape(shapes)
-        # A lone row is rare, but the first-load check runs one in every bucket.
-        return self._compiler.compile(model, layout.lanes, layout.sizes, keep=layout.lanes > 1)
+        # The first-load check runs a lone row in every bucket, and would fill the cache with those.
+        keep = layout.lanes > 1 or layout.sizes == self._expected
+        return self._compiler.compile(model, layout.lanes, layout.sizes, keep)
 
 
 def _pieces(stage: Stage, inputs: Arrays) -> list[Arrays]:
