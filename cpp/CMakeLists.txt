@@ -3,6 +3,7 @@ project(tsubu VERSION 0.1.0 LANGUAGES CXX)
 
 set(TSUBU_BACKENDS cpu CACHE STRING "Any of cpu, openvino, cuda and tensorrt, as a list or with commas")
 option(TSUBU_EXAMPLE "Build tsubu-generate" ON)
+option(TSUBU_PICTURE_FILES "Let tsubu-generate read PNG, JPEG and WebP" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -30,8 +31,9 @@ add_library(tsubu SHARED
   src/bundle/bundle.cpp src/bundle/contract.cpp src/bundle/contract_reader.cpp src/bundle/files.cpp
   src/bundle/manifest.cpp src/bundle/versions.cpp
   src/text/bpe.cpp src/text/tokenizer.cpp src/text/unicode.cpp
-  src/request/job.cpp
-  src/sampling/loop.cpp src/sampling/probes.cpp src/sampling/rows.cpp src/sampling/selection.cpp src/sampling/stages.cpp
+  src/request/edit.cpp src/request/job.cpp src/request/raster.cpp
+  src/sampling/loop.cpp src/sampling/masks.cpp src/sampling/patches.cpp src/sampling/probes.cpp src/sampling/rows.cpp
+  src/sampling/selection.cpp src/sampling/stages.cpp
   src/api.cpp src/cache.cpp src/cores.cpp src/pipeline.cpp src/png.cpp src/backends/backend.cpp)
 add_library(tsubu::tsubu ALIAS tsubu)
 set_target_properties(tsubu PROPERTIES
@@ -60,9 +62,10 @@ install(FILES ${PROJECT_BINARY_DIR}/tsubuConfigVersion.cmake DESTINATION ${CMAKE
 
 if(TSUBU_EXAMPLE)
   find_package(CLI11 REQUIRED)
+  add_subdirectory(examples/pictures)
   add_executable(tsubu-generate examples/generate.cpp)
   target_compile_features(tsubu-generate PRIVATE cxx_std_17)
   target_compile_options(tsubu-generate PRIVATE -Wall -Wextra -O0)  # it only reads arguments, and compiles faster so
-  target_link_libraries(tsubu-generate PRIVATE tsubu::tsubu CLI11::CLI11)
+  target_link_libraries(tsubu-generate PRIVATE tsubu::tsubu pictures CLI11::CLI11)
   install(TARGETS tsubu-generate)
 endif()

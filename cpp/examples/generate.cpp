@@ -1,4 +1,4 @@
-// tsubu-generate: one prompt to one PNG file.
+// tsubu-generate: one prompt, and perhaps a picture to edit, to one PNG file.
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -9,6 +9,8 @@
 #include <filesystem>
 #include <iostream>
 #include <tsubu/tsubu.hpp>
+
+#include "picture.hpp"
 
 namespace fs = std::filesystem;
 
@@ -115,10 +117,10 @@ void generate(const std::string& bundle, const tsubu_options& options, tsubu::Re
 }  // namespace
 
 int main(int argc, char** argv) try {
-    std::string bundle, out, backend = "auto";
+    std::string bundle, out, image_path, mask_path, backend = "auto";
     tsubu_options options = tsubu_default_options();
     tsubu::Request request;
-    CLI::App app("Makes a picture from a prompt, and prints its path.");
+    CLI::App app("Makes or edits a picture from a prompt, and prints its path.");
     const auto number = [&](const std::string& option, auto& value, const char* help) {
         const auto read = [&value, option](const std::string& text) {
             value = parse<std::remove_reference_t<decltype(value)>>(option, text);
@@ -126,7 +128,7 @@ int main(int argc, char** argv) try {
         return app.add_option_function<std::string>(option, read, help)->type_name("NUMBER");
     };
     uint64_t seed = 0;
-    double tolerance = 0;
+    double tolerance = 0, strength = 0;
     app.set_version_flag("--version", std::string("tsubu ") + tsubu_version(), "Print the version.");
     app.add_option("BUNDLE", bundle, "A folder from `tsubu-export build`.")->required();
     app.add_option("PROMPT", request.prompt, "What to draw.")->required();
@@ -144,6 +146,11 @@ int main(int argc, char** argv) try {
     const CLI::Option* tolerant =
         number("--tolerance", tolerance,
                "From 0 to 1: how freely Heun skips its second evaluations. 0 runs them all. Default: the bundle's.");
+    const CLI::Option* edits =
+        app.add_option("--image", image_path, "A PNG, JPEG or WebP file to edit. The size defaults to the nearest.");
+    const CLI::Option* masked = app.add_option("--mask", mask_path, "White where --image is to be repainted.");
+    const CLI::Option* strong =
+        number("--strength", strength, "How much an edit changes, up to 1. Default: 0.75, or 1 with a mask.");
     app.failure_message([](const CLI::App*, const CLI::Error& error) {
         return std::string("error: ") + error.what() + " (--help lists the options)\n";
     });
@@ -151,7 +158,12 @@ int main(int argc, char** argv) try {
 
     if (*seeded) request.seed = seed;
     if (*tolerant) request.tolerance = tolerance;
-    options.expected_size = request.size;
+    if (*strong) request.strength = strength;
+    const Picture image = *edits ? read_picture(image_path) : Picture();
+    const Picture mask = *masked ? read_picture(mask_path) : Picture();
+    if (*edits) request.image = image.pixels();
+    if (*masked) request.mask_image = mask.pixels();
+    options.expected_size = request.size.width ? request.size : image.size;
     options.backend = backend.c_str();
     if (std::signal(SIGINT, interrupt) == SIG_IGN) std::signal(SIGINT, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails like any other

@@ -62,8 +62,8 @@ tsubu_options completed(const tsubu_options* options) {
 }
 
 tsubu_request completed(const tsubu_request* request) {
-    return completed(request, tsubu_default_request(), {offsetof(tsubu_request, tolerance), sizeof *request},
-                     "request");
+    return completed(request, tsubu_default_request(),
+                     {offsetof(tsubu_request, tolerance), offsetof(tsubu_request, image), sizeof *request}, "request");
 }
 
 }  // namespace
@@ -112,6 +112,13 @@ tsubu_status tsubu_generate(tsubu_pipeline* pipeline, const tsubu_request* reque
     return guarded([&] {
         required(result, "result") = nullptr;
         *result = required(pipeline, "pipeline").generate(completed(request)).release();
+    });
+}
+
+tsubu_status tsubu_preview(tsubu_pipeline* pipeline, size_t index, tsubu_pixels* preview) {
+    return guarded([&] {
+        required(preview, "preview") = {};
+        *preview = required(pipeline, "pipeline").preview(index);
     });
 }
 

@@ -1,6 +1,7 @@
 #include "pipeline.hpp"
 
 #include "error.hpp"
+#include "sampling/probes.hpp"
 #include "sampling/selection.hpp"
 
 using namespace tsubu::core;
@@ -27,7 +28,9 @@ tsubu_pipeline::tsubu_pipeline(const char* folder, const tsubu_options& options)
             .sampler_count = samplers_.size(),
             .max_batch = int32_t(manifest.limits.max_batch),
             .latent_channels = int32_t(manifest.boundary_mean.shape[0]),
-            .tolerance = manifest.tolerance};
+            .tolerance = manifest.tolerance,
+            .can_edit = manifest.contract.can_edit(),
+            .has_previews = manifest.has_previews()};
 }
 
 void tsubu_pipeline::refuse_own_callback() const {
@@ -36,22 +39,40 @@ void tsubu_pipeline::refuse_own_callback() const {
     }
 }
 
+void tsubu_pipeline::prepare_to_edit() {
+    if (ready_to_edit_) return;
+    check_optional_once(*backend_, "vae_encoder");
+    bundle.close_files();
+    ready_to_edit_ = true;
+}
+
+tsubu_pixels tsubu_pipeline::preview(size_t image) {
+    if (holder_ != std::this_thread::get_id()) {
+        fail(TSUBU_ERROR_REQUEST, "there is no picture to preview; ask inside this pipeline's progress callback");
+    }
+    if (!info.has_previews) fail(TSUBU_ERROR_REQUEST, "this bundle has no previews; build it again with this tsubu");
+    if (!previews_.contains(image)) previews_.emplace(image, (*previewer_)(image));
+    return previews_.at(image) ? previews_.at(image)->view() : tsubu_pixels{};
+}
+
 std::unique_ptr<tsubu_result> tsubu_pipeline::generate(const tsubu_request& request) {
     if (inherited()) fail(TSUBU_ERROR_BACKEND, "this pipeline was opened before the process forked", after_fork);
     refuse_own_callback();
     const Job job = plan(request, manifest, tokenizer);
-    const int32_t batch = info.max_batch, total = (job.count + batch - 1) / batch * job.steps;
+    const int32_t batch = info.max_batch, total = (job.count + batch - 1) / batch * job.steps_to_run();
     const size_t dropped = std::max(job.prompt.dropped, job.negative_prompt.dropped);
-    std::function<void()> after_step;
+    AfterStep after_step;
     if (request.progress) {
-        after_step = [&, done = 0]() mutable {
+        after_step = [&, done = 0](const Previewer& previewer) mutable {
+            previewer_ = &previewer;
+            previews_.clear();
             if (!request.progress(request.user, ++done, total))
                 fail(TSUBU_CANCELLED, "the callback cancelled the call");
         };
     }
 
     auto result = std::make_unique<tsubu_result>();
-    std::optional<Encoded> encoded;
+    std::optional<Sources> sources;
     for (int32_t first = 0; first < job.count; first += batch) {
         const std::lock_guard lock(turn_);
         struct Holding {
@@ -60,12 +81,13 @@ std::unique_ptr<tsubu_result> tsubu_pipeline::generate(const tsubu_request& requ
         } holding{holder_};
         holder_ = std::this_thread::get_id();
 
-        if (!encoded) encoded = stages_.encode(job);
+        if (job.edit) prepare_to_edit();
+        if (!sources) sources = stages_.encode(job);
         for (const Sample& sample :
-             stages_.sample(job, *encoded, first, std::min(batch, job.count - first), after_step)) {
+             stages_.sample(job, *sources, first, std::min(batch, job.count - first), after_step)) {
             const auto index = int32_t(result->pictures.size());
             auto& picture = result->pictures.emplace_back();
-            picture.pixels = stages_.decode(sample.patches, job.framing.size);
+            picture.pixels = stages_.decode(job, sample.patches).levels;
             picture.parameters = parameters(job, index, manifest, backend_->target);
             picture.image = {.struct_size = sizeof picture.image,
                              .size = job.framing.size,

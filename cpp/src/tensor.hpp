@@ -84,6 +84,18 @@ struct Tensor {
     }
 };
 
+// Along a new first axis. `parts` have one type and shape.
+inline Tensor stacked(const std::vector<Tensor>& parts) {
+    const size_t bytes = parts.front().bytes();
+    const auto data = allocate(parts.size() * bytes);
+    for (size_t at = 0; at < parts.size(); ++at) {
+        std::memcpy(static_cast<char*>(data.get()) + at * bytes, parts[at].data.get(), bytes);
+    }
+    Tensor whole{parts.front().dtype, parts.front().shape, data};
+    whole.shape.insert(whole.shape.begin(), std::ssize(parts));
+    return whole;
+}
+
 using Tensors = std::map<std::string, Tensor>;
 
 inline void update(Tensors& tensors, const Tensors& newer) {

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tsubu_export.verify.collage import collage
 from tsubu_runtime import errors
 from tsubu_runtime.bundle.folder import describe_file
 
@@ -18,6 +19,9 @@ ROOT = Path(__file__).parents[2]
 PREFIX = ROOT / ".native"
 SAMPLE = ROOT / "tests/data/conformance/release"
 PYTHONS_OPENVINO = Path(importlib.util.find_spec("openvino").origin).parent
+PHOTO = collage((160, 96), 0)
+MASK = np.zeros((96, 160), np.uint8)
+MASK[:41, 70:150] = MASK[80, 3] = 255
 ERRORS = {
     1: errors.RequestError,
     2: errors.BundleError,
@@ -124,7 +128,18 @@ class Driver:
             arguments["top"], arguments["left"] = arguments.pop("crops_coords_top_left")
         if "latents" in arguments:
             arguments["latents"] = arguments["latents"].astype(np.float32).tobytes()
+        for name in {"image", "mask_image"} & arguments.keys():
+            arguments = describe_pixels(name, arguments.pop(name)) | arguments
         return self.call("generate", **arguments)
+
+
+def describe_pixels(name, picture):
+    """Its rows are padded, but for the last."""
+    levels = np.atleast_3d(picture)
+    height, width, channels = levels.shape
+    rows = np.pad(levels.reshape(height, -1), [(0, 0), (0, 5)], constant_values=200)
+    layout = {"width": width, "height": height, "channels": channels, "stride": rows.shape[1]}
+    return {name: rows.tobytes()[:-5]} | {f"{name}.{key}": value for key, value in layout.items()}
 
 
 def pixels(reply):
@@ -139,6 +154,13 @@ def assert_within_one_level(found, images):
     difference = np.abs(found.astype(int) - wanted)
     assert difference.max() <= 1
     assert difference.mean() < 0.02, "rounding differs"
+
+
+def assert_previews_match(found, previews):
+    """Python sums a cell's channels in another order."""
+    wanted = np.stack([preview.image for preview in previews])
+    levels = np.frombuffer(b"".join(found), np.uint8).reshape(wanted.shape)
+    assert wanted.std() > 1 and np.abs(levels.astype(int) - wanted).max() <= 1
 
 
 class Copy:

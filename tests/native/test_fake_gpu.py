@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 
 from tests.futures import LATE, grow
-from tests.native.support import Copy, Driver, assert_within_one_level, pixels
+from tests.native.support import MASK, PHOTO, Copy, Driver, assert_previews_match, assert_within_one_level, pixels
 from tsubu_runtime import Pipeline
 from tsubu_runtime.errors import BackendError, Cancelled
 
@@ -51,6 +51,20 @@ def test_no_call_sees_an_earlier_calls_data(copy, target, python, env):
             with pytest.raises(Cancelled):
                 driver.generate(**FOX | other | {"num_inference_steps": 6}, callback="cancel")
             assert driver.generate(**FOX)["pixels"] == first["pixels"]
+
+
+def test_edits_and_their_previews_run_in_the_same_loop(copy, target, python):
+    call = FOX | {"image": PHOTO, "mask_image": MASK, "strength": 0.8, "num_images_per_prompt": 2}
+    with Driver("sanitized") as driver:
+        driver.open(copy.save(), "tensorrt")
+        plain = driver.generate(**FOX)["pixels"]
+        reply = driver.generate(**call, callback="preview")
+        assert driver.generate(**FOX)["pixels"] == plain
+    previews = []
+    assert_within_one_level(pixels(reply), python(**call, on_preview=previews.append).images)
+    assert reply["progress"] == [b"1/3", b"2/3", b"3/3"]
+    for index, last in enumerate(sorted((p for p in previews if p.done == 3), key=lambda p: p.job.seed)):
+        assert_previews_match(reply[f"preview{index}"][2:], [last])
 
 
 def test_a_known_shape_only_replays_its_graph(copy, target, tmp_path):

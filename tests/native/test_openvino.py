@@ -14,6 +14,8 @@ import pytest
 from tests.futures import LATE, grow
 from tests.harms import HARMS
 from tests.native.support import (
+    MASK,
+    PHOTO,
     PREFIX,
     PYTHONS_OPENVINO,
     ROOT,
@@ -28,13 +30,15 @@ from tsubu_runtime.process.cores import allowed_cores
 
 HERE = Path(__file__).parent
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 3}
-LATENTS = {"latents": np.random.default_rng(0).normal(size=(2, 32, 8, 8)), "num_images_per_prompt": 2}
+# Python rounds the noise of format 1 in another way.
+LATENTS = {"latents": np.random.default_rng(0).normal(size=(2, 32, 8, 8))}
 CASES = [
     {"negative_prompt": "snow and rain in the morning " * 4},
     {"prompt": "", "negative_prompt": "snow"},
     {"guidance_scale": 1.0},
     {"tolerance": 0.02, "num_inference_steps": 12},
-    {"width": 160, "height": 96, "latents": np.random.default_rng(1).normal(size=(2, 32, 6, 10))},
+    {"width": 160, "height": 96},
+    {"image": PHOTO, "mask_image": MASK, "strength": 0.7},
 ]
 
 
@@ -85,11 +89,12 @@ def test_our_declarations_agree_with_openvinos_headers():
 def test_bytes_equal_pythons_on_the_same_library(tiny_bundle, copy, format_1, tmp_path):
     grow(copy.save())
     with Driver("release", LD_LIBRARY_PATH=offer_pythons_openvino(tmp_path)) as driver:
-        for bundle, cases in ((tiny_bundle, CASES), (copy.folder, [LATE]), (format_1[0], CASES[:1])):
+        for bundle, cases in ((tiny_bundle, CASES), (copy.folder, [LATE]), (format_1[0], [CASES[0] | LATENTS])):
             driver.open(bundle, "openvino", threads=0)
             with Pipeline(bundle, "openvino") as pipe:
                 for case in cases:
-                    reply, wanted = driver.generate(**FOX | LATENTS | case), pipe(**FOX | LATENTS | case)
+                    call = FOX | case | {"num_images_per_prompt": 2}
+                    reply, wanted = driver.generate(**call), pipe(**call)
                     assert np.array_equal(pixels(reply), np.stack(wanted.images)), case
                     assert list(map(int, reply["evaluations"])) == wanted.evaluations
                     assert reply["parameters"] == [image.info["parameters"].encode() for image in wanted.images]
@@ -171,6 +176,19 @@ def test_a_second_load_reads_and_compiles_little_and_hides_no_damage(spied, copy
         os.utime(copy.folder / name, ns=(before.st_atime_ns, before.st_mtime_ns))
         with pytest.raises(BundleError, match=f"{name} is damaged"):
             load()
+
+
+def test_a_lone_row_is_cached_for_a_user_and_not_for_the_check(spied, copy, target, tmp_path):
+    def compiled(**call):
+        spied.open(copy.folder, "openvino")
+        (tmp_path / "log").write_text("")
+        spied.generate(**FOX | call)
+        return (tmp_path / "log").read_text().split().count("compile")
+
+    make_large(copy, target)
+    target["verified_on"] = []
+    spied.open(copy.save(), "openvino")
+    assert [compiled(guidance_scale=1), compiled(guidance_scale=1)] == [1, 0]
 
 
 def test_cached_graphs_give_the_same_picture(build, copy, target, installed, tmp_path):

@@ -17,6 +17,8 @@ import pytest
 from PIL import Image
 
 from tests.native.support import (
+    MASK,
+    PHOTO,
     PREFIX,
     Driver,
     assert_within_one_level,
@@ -26,6 +28,7 @@ from tests.native.support import (
     pixels,
     program,
 )
+from tests.test_picture_files import turned
 
 FOX = {"prompt": "a red fox", "seed": 7, "num_inference_steps": 2}
 
@@ -102,6 +105,19 @@ def test_the_example_replaces_nothing(tiny_bundle, python, tmp_path):
         assert image.text["parameters"] == wanted[0].info["parameters"]
 
 
+def test_the_example_edits_a_photo(tiny_bundle, python, tmp_path):
+    photo, mask, out = tmp_path / "ph\xf6to.jpg", tmp_path / "mask.png", tmp_path / "a.png"
+    photo.write_bytes(turned(Image.fromarray(PHOTO).resize((400, 260)), 6))
+    Image.fromarray(MASK).resize((400, 260)).save(mask)
+    options = ["--image", photo, "--mask", mask, "--strength", "0.7", "--steps", "3", "--seed", "7", "--backend", "cpu"]
+    run = generate(tiny_bundle, "a red fox", out, *options)
+    assert run.returncode == 0, run.stderr
+    wanted = python("a red fox", image=photo, mask_image=mask, strength=0.7, num_inference_steps=3, seed=7).images
+    with Image.open(out) as image:
+        assert_within_one_level(np.asarray(image)[None], wanted)
+        assert image.text["parameters"] == wanted[0].info["parameters"]
+
+
 def test_the_example_reports_a_write_that_fails_and_leaves_no_part_of_a_picture(tiny_bundle, tmp_path):
     line = [PREFIX / "bin/tsubu-generate", tiny_bundle, "a fox", tmp_path / "a.png", "--steps", "2"]
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1024, 1024))
@@ -147,6 +163,8 @@ def test_the_example_takes_a_prompt_as_typed(tiny_bundle, tmp_path, text):
         ("a.png", ["--backend", "cuda"], "built without cuda"),
         ("a.png", ["--tolerance", "2"], "tolerance must be a number from 0 to 1"),
         ("a.png", ["--threads", "-1"], "threads must be"),
+        ("a.png", ["--image", "absent.png"], "absent.png can't be read: No such file"),
+        ("a.png", ["--strength", "0.5"], "a strength needs an image"),
         ("a.jpg", [], "name a .png file"),
         ("a" * 300 + ".png", ["--backend", "cuda"], "can't write"),
     ],

@@ -43,8 +43,7 @@ CASES = {
 @pytest.mark.parametrize("seed", [0, 12345, 2**32, 2**64 - 1])
 def test_noise(native, seed):
     found = np.frombuffer(native.call("noise", seed=seed, length=32**3)["values"][0], np.float32)
-    # NumPy's FP32 sine and logarithm are a few ulps from the C library's.
-    np.testing.assert_allclose(found, noise.randn(seed, (32**3,)), rtol=1e-6, atol=0)
+    assert np.array_equal(found, noise.randn(seed, (32**3,)))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -67,11 +66,19 @@ def test_pictures(native, python, case):
 
 
 def test_bytes_equal_pythons_on_the_same_library(tiny_bundle, python, tmp_path):
-    latents = np.random.default_rng(0).normal(size=(2, 32, 8, 8))
     with Driver("release", LD_LIBRARY_PATH=offer_pythons_onnxruntime(tmp_path)) as driver:
         driver.open(tiny_bundle)
-        for case in ("negative", "only negative", "guidance 1", "empty", "truncated", "some skipped", "crop"):
-            call = FOX | CASES[case] | {"latents": latents, "num_images_per_prompt": 2}
+        for case in (
+            "negative",
+            "only negative",
+            "guidance 1",
+            "empty",
+            "truncated",
+            "some skipped",
+            "crop",
+            "portrait",
+        ):
+            call = FOX | CASES[case] | {"seed": 2**32 - 1, "num_images_per_prompt": 2}
             assert np.array_equal(pixels(driver.generate(**call)), np.stack(python(**call).images)), case
 
 

@@ -27,6 +27,7 @@
 
 #define TSUBU_API __attribute__((visibility("default")))
 #define TSUBU_MAX_TOKENS 96
+#define TSUBU_MAX_PIXELS 64000000 /* Of an image or a mask. */
 
 #ifdef __cplusplus
 extern "C" {
@@ -51,6 +52,14 @@ typedef struct tsubu_size {
     int32_t width, height;
 } tsubu_size;
 
+/* A picture in someone else's memory: sRGB, a byte for each level, top row first. All zeros is no picture. */
+typedef struct tsubu_pixels {
+    const uint8_t* data;
+    tsubu_size size;
+    int32_t channels; /* 1 is grey, 2 grey and alpha, 3 RGB, and 4 RGBA. Alpha is not premultiplied. */
+    size_t stride;    /* The bytes from the start of a row to that of the next; 0 is no padding. */
+} tsubu_pixels;
+
 /* Called after each step. Return false to cancel. It can't generate with, or close, its own pipeline. */
 typedef bool (*tsubu_progress)(void* user, int32_t done, int32_t total);
 
@@ -62,7 +71,7 @@ typedef struct tsubu_options {
     const char* backend; /* "tensorrt", "cuda", "openvino" or "cpu" runs or fails; "auto" is the fastest that works. */
     int32_t gpu;         /* The CUDA device. */
     int32_t threads;     /* The most cores to use; 0 is all that the process's affinity and cgroup quota allow. */
-    tsubu_size expected_size; /* The bucket to get ready for while loading; 0x0 is the first. Any other works too. */
+    tsubu_size expected_size; /* While loading, it gets ready for the bucket nearest to this; 0x0 is the first. */
 } tsubu_options;
 
 typedef struct tsubu_request {
@@ -70,7 +79,7 @@ typedef struct tsubu_request {
     const char* prompt;
     const char* negative_prompt;
     const char* sampler;
-    tsubu_size size; /* One of the bundle's buckets; 0x0 is its first. */
+    tsubu_size size; /* One of the bundle's buckets; 0x0 is the nearest to `image`, or else the first. */
     int32_t steps;
     int32_t count; /* Image i uses seed + i. */
     double guidance;
@@ -84,6 +93,13 @@ typedef struct tsubu_request {
     /* NULL is the bundle's. Heun skips a second evaluation whose input is within this share of the first's, so 0 runs
      * them all, and 1 skips all that can be skipped. */
     const double* tolerance;
+    /* A picture to edit, of any size. It is put on white, resized to cover `size`, and cropped in the middle. */
+    tsubu_pixels image;
+    /* White where `image` is to be repainted; the rest keeps its bytes. One of another size than the result's is
+     * stretched over `image`. With transparency, it is white strokes on nothing, or else has holes where to repaint. */
+    tsubu_pixels mask_image;
+    /* Above 0 and at most 1: the share of the steps that an edit runs. NULL is 1 with a mask, and 0.75 without. */
+    const double* strength;
 } tsubu_request;
 
 typedef struct tsubu_info {
@@ -97,6 +113,7 @@ typedef struct tsubu_info {
     size_t sampler_count;
     int32_t max_batch, latent_channels;
     double tolerance; /* That of a request which gives none. */
+    bool can_edit, has_previews;
 } tsubu_info;
 
 typedef struct tsubu_image {
@@ -115,8 +132,9 @@ static inline tsubu_options tsubu_default_options(void) {
 }
 
 static inline tsubu_request tsubu_default_request(void) {
-    tsubu_request request = {sizeof request, NULL, "", "heun", {0, 0}, 28,   1,    4.0, NULL,
-                             {0, 0},         0,    0,  NULL,   0,      NULL, NULL, NULL};
+    const tsubu_pixels none = {NULL, {0, 0}, 0, 0};
+    tsubu_request request = {sizeof request, NULL, "",   "heun", {0, 0}, 28,   1,    4.0, NULL, {0, 0}, 0, 0,
+                             NULL,           0,    NULL, NULL,   NULL,   none, none, NULL};
     return request;
 }
 
@@ -143,6 +161,11 @@ TSUBU_API tsubu_status tsubu_noise(uint64_t seed, float* values, size_t length);
 
 /* On failure `*result` is NULL, and the pipeline can be used again. */
 TSUBU_API tsubu_status tsubu_generate(tsubu_pipeline* pipeline, const tsubu_request* request, tsubu_result** result);
+
+/* Only inside the pipeline's progress callback, and valid until that returns: the predicted end of the request's image
+ * `index`, in RGB at a quarter of its width and height. It is no picture for an image that isn't being sampled now:
+ * a processor samples one at a time, and a GPU a batch. */
+TSUBU_API tsubu_status tsubu_preview(tsubu_pipeline* pipeline, size_t index, tsubu_pixels* preview);
 
 TSUBU_API size_t tsubu_result_count(const tsubu_result* result);
 

@@ -58,6 +58,8 @@ struct Request {
     // Return false to cancel. An exception cancels too, and comes out of `generate`.
     std::function<bool(int32_t done, int32_t total)> progress;
     std::optional<double> tolerance = std::nullopt;
+    tsubu_pixels image{}, mask_image{};  // their data must outlive `generate`
+    std::optional<double> strength = std::nullopt;
 };
 
 struct Tokens {
@@ -128,6 +130,9 @@ public:
         plain.latents = request.latents.empty() ? nullptr : request.latents.data();
         plain.latents_length = request.latents.size();
         plain.tolerance = request.tolerance ? &*request.tolerance : nullptr;
+        plain.image = request.image;
+        plain.mask_image = request.mask_image;
+        plain.strength = request.strength ? &*request.strength : nullptr;
         plain.user = &call;
         if (request.progress) {
             plain.progress = [](void* user, int32_t done, int32_t total) {
@@ -146,6 +151,13 @@ public:
         if (call.thrown) std::rethrow_exception(call.thrown);
         detail::check(status);
         return Result(result);
+    }
+
+    // Only inside a request's `progress`. Nothing for an image that isn't being sampled now.
+    std::optional<tsubu_pixels> preview(size_t index = 0) const {
+        tsubu_pixels pixels{};
+        detail::check(tsubu_preview(handle_.get(), index, &pixels));
+        return pixels.data ? std::optional(pixels) : std::nullopt;
     }
 
 private:

@@ -39,16 +39,19 @@ private:
 
 }  // namespace
 
-Tensors Backend::run(const std::string& name, const Tensors& tensors) {
+void Backend::require_loaded(const std::string& name) {
     if (!target.stages.contains(name)) {
         fail(TSUBU_ERROR_BACKEND, bundle.folder.string(), " has no ", name, " stage for ", target.backend, ". ",
              bundle.build_here(target.backend));
     }
+    if (loaded_.contains(name)) return;
+    load(contract.stages.at(name));
+    loaded_.insert(name);
+}
+
+Tensors Backend::run(const std::string& name, const Tensors& tensors) {
+    require_loaded(name);
     const Stage& stage = contract.stages.at(name);
-    if (!loaded_.contains(name)) {
-        load(stage);
-        loaded_.insert(name);
-    }
     const Tensors inputs = stage.inputs_from(tensors);
     return stage.outputs_from(execute(stage, inputs), inputs);
 }

@@ -19,6 +19,9 @@ public:
     // optional stage loads on first use.
     Tensors run(const std::string& stage, const Tensors& tensors);
 
+    // Fails if the target lacks the stage.
+    void require_loaded(const std::string& stage);
+
     // For one run of the loop. `tensors` has every input of its body that the body doesn't make.
     virtual std::unique_ptr<Workspace> workspace(const Tensors& tensors);
 
@@ -32,6 +35,7 @@ public:
     const Contract& contract = bundle.manifest.contract;
     const Target& target;
     const std::string library, device;
+    bool in_service = false;  // once the first-load check is over, so that its shapes are those that users want
 
 protected:
     // With several threads, `load` runs for several stages at once.

@@ -73,7 +73,9 @@ public:
 
     Tensor read(const std::string& name) override {
         device_.select();
-        return device_.download(addresses_.at(name), body_.inputs.at(name));
+        Tensors forms = body_.inputs;
+        for (const auto& [stage, launch] : body_.launches) update(forms, launch.outputs);
+        return device_.download(addresses_.at(name), forms.at(name));
     }
 
 private:

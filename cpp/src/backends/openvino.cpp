@@ -4,6 +4,7 @@
 #include "backends/backend.hpp"
 #include "backends/openvino/step.hpp"
 #include "cores.hpp"
+#include "request/edit.hpp"
 
 namespace tsubu::core {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 class Whole {
 public:
     Whole(ov::Compiler compiler, Sizes fixed)
-        : compiler_(std::move(compiler)), layout_{std::move(fixed)}, lanes_(compiler_(layout_)) {}
+        : compiler_(std::move(compiler)), layout_{std::move(fixed)}, lanes_(compiler_.only(layout_)) {}
 
     Tensors operator()(const Tensors& inputs) {
         if (!lanes_) lanes_.emplace(compiler_(layout_));
@@ -32,10 +33,9 @@ private:
     std::optional<ov::Lanes> lanes_;
 };
 
-// The bucket of that size, or the first.
+// Of the bucket nearest to that size, or of the first.
 int64_t expected_patches(const Manifest& manifest, tsubu_size size) {
-    const auto is_built = [&](const Bucket& bucket) { return same(bucket.size, size); };
-    if (std::ranges::none_of(manifest.buckets, is_built)) size = manifest.buckets.front().size;
+    size = size.width > 0 && size.height > 0 ? nearest_bucket(size, manifest) : manifest.buckets.front().size;
     return int64_t{size.width / patch} * (size.height / patch);
 }
 
@@ -64,15 +64,14 @@ private:
         // The loop's other stages are too short to share out, and their idle threads would spin beside the step's.
         const int threads = stage.name != "step" && contract.in_body(stage.name) ? 1 : threads_;
         ov::Compiler compiler(bundle, stage, target.stages.at(stage.name).files, threads);
-        if (stage.name == "step") return shared(std::make_shared<ov::Step>(std::move(compiler), patches_));
+        if (stage.name == "step") {
+            const auto step = std::make_shared<ov::Step>(std::move(compiler), patches_);  // a function must be copyable
+            return [this, step](const Tensors& inputs) { return (*step)(inputs, in_service); };
+        }
         // The decoder gets one image at a time, and needs half the memory when it knows that.
         const Sizes fixed = stage.name == "decoder" ? Sizes{{"images", 1}} : Sizes{};
-        return shared(std::make_shared<Whole>(std::move(compiler), fixed));
-    }
-
-    // A std::function must be copyable.
-    static Compiled shared(auto runner) {
-        return [runner](const Tensors& inputs) { return (*runner)(inputs); };
+        const auto whole = std::make_shared<Whole>(std::move(compiler), fixed);
+        return [whole](const Tensors& inputs) { return (*whole)(inputs); };
     }
 
     const int64_t patches_;

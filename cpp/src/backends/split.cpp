@@ -16,12 +16,8 @@ Tensor item_of(const Stage& stage, const Tensor& tensor, double index) {
 
 // `parts` have one shape.
 Tensor concatenated(const std::vector<Tensor>& parts) {
-    const size_t bytes = parts.front().bytes();
-    const auto data = allocate(parts.size() * bytes);
-    for (size_t at = 0; at < parts.size(); ++at) {
-        std::memcpy(static_cast<char*>(data.get()) + at * bytes, parts[at].data.get(), bytes);
-    }
-    Tensor whole{parts.front().dtype, parts.front().shape, data};
+    Tensor whole = stacked(parts);
+    whole.shape = parts.front().shape;
     whole.shape[0] *= std::ssize(parts);
     return whole;
 }

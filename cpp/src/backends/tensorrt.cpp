@@ -60,7 +60,7 @@ public:
         // The default swaps in tuned kernels when they are ready, so a seed would not give the same bits twice
         // and a graph would keep the slow ones. The text stages meet too many shapes to compile for each.
         using Tuning = trt::DynamicShapesKernelSpecializationStrategy;
-        const bool tuned = stage_ == "step" || stage_ == "decoder";
+        const bool tuned = stage_ == "step" || stage_ == "decoder" || stage_ == "vae_encoder";
         settings_->setDynamicShapesKernelSpecializationStrategy(tuned ? Tuning::kEAGER : Tuning::kNONE);
 #endif
     }

@@ -59,7 +59,7 @@ struct Loop {
     std::map<std::string, Columns> columns;
     Names before, body;
     std::map<std::string, std::string> carried, scanned;  // by the input that they feed
-    std::string result, progress;
+    std::string result, progress, estimate;               // the last two may be empty
 };
 
 struct Contract {
@@ -71,6 +71,7 @@ struct Contract {
     bool in_body(const std::string& stage) const;
     // Whether the loop makes any use of one of the host's tensors.
     bool takes(const std::string& tensor) const;
+    bool can_edit() const { return stages.contains("vae_encoder") && takes("source"); }
 
     // For the inputs of one of the loop's stages that `tensors` lacks. Any of those stages may give an axis its size.
     void add_defaults(const std::string& stage, Tensors& tensors) const;

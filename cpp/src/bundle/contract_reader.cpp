@@ -71,6 +71,7 @@ Loop read_loop(const Json& json) {
     }
     loop.result = json["result"].text();
     if (json.has("progress")) loop.progress = json["progress"].text();
+    if (json.has("estimate")) loop.estimate = json["estimate"].text();
     if (!loop.carried.contains(loop.result) || !(loop.progress.empty() || loop.carried.contains(loop.progress))) {
         json.damaged("its result and its progress must be carried");
     }
@@ -89,6 +90,11 @@ void check_body(const Contract& contract, const Json& place) {
         }
         if (inputs[input].axes != outputs[output].axes || inputs[input].dtype != outputs[output].dtype) {
             place.damaged(concat("the loop's ", output, " doesn't fit its ", input));
+        }
+    }
+    if (const Loop& loop = contract.loop; !loop.estimate.empty()) {
+        if (!outputs.contains(loop.estimate) || outputs[loop.estimate].axes != inputs[loop.result].axes) {
+            place.damaged("the loop's estimate must be an output of its body, with the result's axes");
         }
     }
     for (const auto& [input, table] : contract.loop.scanned) {

@@ -46,13 +46,19 @@ public:
         found.eos_id = int32_t(root["eos_id"].integer(0, found.embeddings.shape[0] - 1));
         found.empty_hidden = table(root["empty_hidden"], Dtype::float32, {1, found.embeddings.shape[1]});
         found.boundary_mean = table(root["boundary_mean"], Dtype::float32, {-1});
+        if (root.has("preview")) {
+            found.preview = table(root["preview"], Dtype::float32, {found.boundary_mean.shape[0] + 1, -1, -1, 3});
+            if (std::max(found.preview->shape[1], found.preview->shape[2]) > cell)
+                root["preview"].damaged("it is larger than the picture");
+        }
         for (const Json& entry : root["buckets"].items()) found.buckets.push_back(bucket(entry));
         for (const auto& [name, entry] : root["samplers"].members()) found.samplers.push_back(sampler(name, entry));
         for (const Json& entry : root["targets"].items()) {
             if (!is_later_target(entry, contract_)) found.targets.push_back(target(entry));
         }
         for (const Json& entry : root["probes"].items()) {
-            if (contract_.needs(entry["stage"].text()) && !is_later_check(entry)) found.probes.push_back(probe(entry));
+            if (contract_.stages.contains(entry["stage"].text()) && !is_later_check(entry))
+                found.probes.push_back(probe(entry));
         }
         for (const Target& each : found.targets) {
             const auto judges = [&](const Probe& probe) { return probe.limits.contains(each.precision); };

@@ -11,7 +11,8 @@
 
 namespace tsubu::core {
 
-inline constexpr int patch = 32;  // pixels on each side of one DiT token
+inline constexpr int patch = 32;        // pixels on each side of one DiT token
+inline constexpr int cell = patch / 2;  // and of one cell of the latent
 
 inline constexpr std::array backend_names{"tensorrt", "cuda", "openvino", "cpu"};
 inline constexpr std::array dtype_names{"float32", "bfloat16", "int32"};
@@ -87,14 +88,17 @@ struct Manifest {
     double tolerance = 0;  // the default of a call
     int32_t eos_id;
     Table embeddings, empty_hidden, boundary_mean;
+    std::optional<Table> preview;  // [channels + 1, y, x, 3]
     std::vector<Bucket> buckets;
     std::vector<Sampler> samplers;
     Contract contract;
     std::vector<Target> targets;  // those that this tsubu knows
     SizeRounding size_rounding = SizeRounding::float64;
-    std::vector<Probe> probes;  // of the needed stages
+    std::vector<Probe> probes;
     std::vector<StoredCall> calls;
     std::map<std::string, File> files;
+
+    bool has_previews() const { return preview && !contract.loop.estimate.empty(); }
 };
 
 Manifest read_manifest(const std::filesystem::path& folder);

@@ -71,6 +71,29 @@ double check_tolerance(double value, const Manifest& manifest) {
     return value;
 }
 
+bool is_given(const tsubu_pixels& pixels) { return pixels.data || !same(pixels.size, {0, 0}); }
+
+// Gives the strength, or nothing for a request that edits nothing.
+std::optional<double> check_edit(const tsubu_request& request, const Manifest& manifest) {
+    const bool masked = is_given(request.mask_image);
+    if (!is_given(request.image)) {
+        if (!masked && !request.strength) return std::nullopt;
+        fail(TSUBU_ERROR_REQUEST, masked ? "a mask" : "a strength",
+             " needs an image to edit; give one, or leave it out");
+    }
+    if (!manifest.contract.can_edit()) {
+        fail(TSUBU_ERROR_REQUEST,
+             "this bundle can't edit pictures, since it lacks the VAE's encoder; build it again with this tsubu");
+    }
+    const double strength = request.strength ? *request.strength : masked ? 1 : 0.75;
+    if (!(strength > 0 && strength <= 1)) {
+        fail(TSUBU_ERROR_REQUEST, "strength must be a number above 0 and at most 1, not ", format(strength));
+    }
+    check_pixels(request.image, "the image");
+    if (masked) check_pixels(request.mask_image, "the mask");
+    return strength;
+}
+
 Framing frame(const tsubu_request& request, tsubu_size size, const Manifest& manifest) {
     const int64_t max_side = manifest.limits.max_original_side;
     const tsubu_size original = same(request.original_size, {0, 0}) ? size : request.original_size;
@@ -87,7 +110,7 @@ Framing frame(const tsubu_request& request, tsubu_size size, const Manifest& man
 
 std::span<const float> check_latents(const tsubu_request& request, tsubu_size size, int64_t channels) {
     if (!request.latents && !request.latents_length) return {};
-    const Shape shape{request.count, channels, 2 * (size.height / patch), 2 * (size.width / patch)};
+    const Shape shape{request.count, channels, size.height / cell, size.width / cell};
     const std::span latents(request.latents, request.latents ? request.latents_length : 0);
     if (latents.size() != item_count(shape)) {
         fail(TSUBU_ERROR_REQUEST, "latents has ", latents.size(), " values, but this call needs the shape (", shape[0],
@@ -116,11 +139,16 @@ Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer
     job.tolerance = check_tolerance(request.tolerance ? *request.tolerance : manifest.tolerance, manifest);
     job.seed =
         request.seed ? whole_number("seed", *request.seed, 0, UINT64_MAX - job.count + 1) : std::random_device()();
-    job.bucket = find_bucket(request.size, manifest);
+    const std::optional<double> strength = check_edit(request, manifest);
+    const bool follows_image = strength && same(request.size, {0, 0});
+    job.bucket = find_bucket(follows_image ? nearest_bucket(request.image.size, manifest) : request.size, manifest);
     job.framing = frame(request, manifest.buckets[job.bucket].size, manifest);
     job.latents = check_latents(request, job.framing.size, manifest.boundary_mean.shape[0]);
     job.prompt = tokenizer(request.prompt);
     job.negative_prompt = tokenizer(request.negative_prompt ? request.negative_prompt : "");
+    // At strength 1 with no mask, the image leaves no trace but its shape.
+    if (strength && (*strength < 1 || request.mask_image.data))
+        job.edit = make_edit(request, job.framing.size, *strength);
     return job;
 }
 
@@ -137,6 +165,10 @@ std::string parameters(const Job& job, int32_t image, const Manifest& manifest, 
                    ", Model: ", field(manifest.model_name), ", Snapshot: ", manifest.snapshot,
                    ", Backend: ", target.backend, ", Precision: ", target.precision,
                    ", Tolerance: ", format(job.tolerance));
+    if (job.edit) {
+        text += concat(", Edit: ", job.edit->mask ? "inpainting" : "image to image",
+                       ", Denoising strength: ", format(job.edit->strength));
+    }
     if (!same(framing.original, framing.size)) {
         text += concat(", Original size: ", format(framing.original), ", Crop top: ", framing.top,
                        ", Crop left: ", framing.left);

@@ -1,6 +1,7 @@
 // Turns a request into a checked job.
 #pragma once
 
+#include "request/edit.hpp"
 #include "request/framing.hpp"
 #include "text/tokenizer.hpp"
 
@@ -14,6 +15,10 @@ struct Job {
     double guidance, tolerance;
     uint64_t seed;                   // of the first image
     std::span<const float> latents;  // empty, or in place of the seeds' noise
+    std::optional<Edit> edit;
+
+    int32_t first_step() const { return edit ? edit->first_step(steps) : 0; }
+    int32_t steps_to_run() const { return steps - first_step(); }
 };
 
 Job plan(const tsubu_request& request, const Manifest& manifest, const Tokenizer& tokenizer);

@@ -54,48 +54,76 @@ double run_call(Bundle& bundle, const Tokenizer& tokenizer, Stages& stages, cons
     }
 }
 
+void require_near(const Backend& backend, const std::string& stage, const std::string& output, const std::string& label,
+                  double found, double limit) {
+    if (found <= limit) return;
+    fail(TSUBU_ERROR_BACKEND, "the ", stage, " stage is wrong on ", backend.fingerprint(), ": its ", output, " (",
+         label, ") is ", found, " from PyTorch's, past the limit of ", limit, ". ",
+         backend.bundle.build_here(backend.target.backend), ", or choose another back end");
+}
+
+void check_probes(Backend& backend, const Names& stages) {
+    Bundle& bundle = backend.bundle;
+    for (Probe probe : bundle.manifest.probes) {
+        if (!std::ranges::count(stages, probe.stage)) continue;
+        const std::string& precision = backend.target.stages.at(probe.stage).precision;
+        if (!probe.limits.contains(precision)) continue;
+        Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));
+        for (const auto& [name, limit] : probe.limits[precision]) {
+            const double found = distance(results[name], bundle.table(probe.outputs[name]));
+            require_near(backend, probe.stage, name, probe.label, found, limit);
+        }
+    }
+}
+
+void check_calls(Backend& backend, const Tokenizer& tokenizer) {
+    const std::string& precision = backend.target.precision;
+    Stages stages(backend);
+    // By area, so that a back end which compiles for each is done with it before it meets the next.
+    std::multimap<int64_t, StoredCall> calls;
+    for (const StoredCall& call : backend.bundle.manifest.calls) {
+        calls.emplace(int64_t{call.size.width} * call.size.height, call);
+    }
+    for (const auto& [area, call] : calls) {
+        if (!call.limits.contains(precision)) continue;
+        const auto label =
+            concat(call.size.width, 'x', call.size.height, ", ", call.steps, ' ', call.sampler, " steps");
+        const double found = run_call(backend.bundle, tokenizer, stages, call);
+        require_near(backend, "pipeline", "latent", label, found, call.limits.at(precision));
+    }
+}
+
 // Empty if the user has no cache folder.
-std::filesystem::path receipt_path(const Backend& backend) {
+std::filesystem::path receipt_path(const Backend& backend, const std::string& optional_stage) {
     if (cache::root().empty()) return {};
     const std::string& manifest = backend.bundle.manifest.checksum;
     return cache::root() / "verified" /
-           checksum(concat(tsubu_version(), backend.target.backend, backend.fingerprint(), manifest));
+           checksum(concat(tsubu_version(), backend.target.backend, backend.fingerprint(), optional_stage, manifest));
+}
+
+void unless_passed(const Backend& backend, const std::string& optional_stage, const std::function<void()>& check) {
+    if (std::ranges::count(backend.target.verified_on, backend.fingerprint())) return;
+    const auto receipt = receipt_path(backend, optional_stage);
+    std::error_code ignored;  // with no writable cache, the next load checks again
+    if (std::filesystem::exists(receipt, ignored)) return;
+    check();
+    std::filesystem::create_directories(receipt.parent_path(), ignored);
+    std::ofstream{receipt};
 }
 
 }  // namespace
 
 void check_once(Backend& backend, const Tokenizer& tokenizer) {
-    Bundle& bundle = backend.bundle;
-    const Target& target = backend.target;
-    if (std::ranges::count(target.verified_on, backend.fingerprint())) return;
-    const auto receipt = receipt_path(backend);
-    std::error_code ignored;  // with no writable cache, the next load checks again
-    if (std::filesystem::exists(receipt, ignored)) return;
-    const auto require = [&](const std::string& stage, const std::string& output, const std::string& label,
-                             double found, double limit) {
-        if (found <= limit) return;
-        fail(TSUBU_ERROR_BACKEND, "the ", stage, " stage is wrong on ", backend.fingerprint(), ": its ", output, " (",
-             label, ") is ", found, " from PyTorch's, past the limit of ", limit, ". ",
-             bundle.build_here(target.backend), ", or choose another back end");
-    };
-    for (Probe probe : bundle.manifest.probes) {
-        const std::string& precision = target.stages.at(probe.stage).precision;
-        if (!probe.limits.contains(precision)) continue;
-        Tensors results = backend.run(probe.stage, bundle.tables(probe.inputs));
-        for (const auto& [name, limit] : probe.limits[precision]) {
-            const double found = distance(results[name], bundle.table(probe.outputs[name]));
-            require(probe.stage, name, probe.label, found, limit);
-        }
-    }
-    Stages stages(backend);
-    for (StoredCall call : bundle.manifest.calls) {
-        if (!call.limits.contains(target.precision)) continue;
-        const auto label =
-            concat(call.size.width, 'x', call.size.height, ", ", call.steps, ' ', call.sampler, " steps");
-        require("pipeline", "latent", label, run_call(bundle, tokenizer, stages, call), call.limits[target.precision]);
-    }
-    std::filesystem::create_directories(receipt.parent_path(), ignored);
-    std::ofstream{receipt};
+    unless_passed(backend, "", [&] {
+        check_probes(backend, backend.contract.needed_stages);
+        check_calls(backend, tokenizer);
+    });
+    backend.in_service = true;
+}
+
+void check_optional_once(Backend& backend, const std::string& stage) {
+    backend.require_loaded(stage);
+    unless_passed(backend, stage, [&] { check_probes(backend, {stage}); });
 }
 
 }  // namespace tsubu::core

@@ -4,7 +4,9 @@
 
 #include "error.hpp"
 #include "sampling/loop.hpp"
+#include "sampling/masks.hpp"
 #include "sampling/noise.hpp"
+#include "sampling/patches.hpp"
 
 namespace tsubu::core {
 namespace {
@@ -19,12 +21,20 @@ Tensor cut(const Tensor& schedule, Columns columns) {
     return Tensor::of({schedule.shape[0], columns.end - columns.first}, std::move(values));
 }
 
+Tensor shaped(const std::string& stage, const Tensor& output, const Shape& shape) {
+    if (!output.data || output.dtype != Dtype::float32 || output.shape != shape) {
+        fail_bundle("the bundle is damaged: its ", stage, " stage gave a result of the wrong type or shape");
+    }
+    return output;
+}
+
 }  // namespace
 
 Stages::Stages(Backend& backend) : backend_(backend), manifest_(backend.bundle.manifest) {
     Bundle& bundle = backend.bundle;
     embeddings_ = bundle.rows(manifest_.embeddings);
     empty_hidden_ = bundle.table(manifest_.empty_hidden);
+    if (manifest_.preview) preview_map_ = bundle.table(*manifest_.preview);
     for (const Bucket& bucket : manifest_.buckets)
         rope_.push_back(bundle.tables({{"cos", bucket.cos}, {"sin", bucket.sin}}));
     for (const Sampler& sampler : manifest_.samplers) {
@@ -40,7 +50,11 @@ Stages::Stages(Backend& backend) : backend_(backend), manifest_(backend.bundle.m
     }
 }
 
-Encoded Stages::encode(const Job& job) {
+Sources Stages::encode(const Job& job) {
+    return {encode_texts(job), job.edit ? encode_picture(job.edit->pixels) : Tensor()};
+}
+
+Encoded Stages::encode_texts(const Job& job) {
     std::vector<std::vector<const Prompt*>> groups;
     for (const Prompt* prompt : row_prompts(job)) {
         if (prompt->empty()) continue;
@@ -61,25 +75,43 @@ Encoded Stages::encode(const Job& job) {
     return encoded;
 }
 
-std::vector<Sample> Stages::sample(const Job& job, const Encoded& encoded, int32_t first, int32_t count,
-                                   const std::function<void()>& after_step) {
+Tensor Stages::encode_picture(const Raster& picture) {
+    const auto [width, height] = picture.size;
+    std::vector<float> colours(picture.levels.size());
+    std::ranges::transform(picture.levels, colours.begin(), [](uint8_t level) { return level / 255.0f; });
+    const Tensors inputs{{"pixels", Tensor::of({1, height, width, 3}, std::move(colours))}};
+    Tensor patches = checked("vae_encoder", backend_.run("vae_encoder", inputs)["patches"],
+                             {1, height / patch, width / patch, 4 * channels_});
+    patches.shape = {patches.shape[1] * patches.shape[2], patches.shape[3]};
+    return patches;
+}
+
+std::vector<Sample> Stages::sample(const Job& job, const Sources& sources, int32_t first, int32_t count,
+                                   const AfterStep& after_step) {
     const Loop& loop = manifest_.contract.loop;
     const int32_t together = backend_.batches() ? count : 1, groups = count / together;
     const Extent extent{together, schedule(job).shape[0], job.steps};
     std::vector<Sample> samples;
     int64_t reported = 0;
     for (int32_t group = 0; group < groups; ++group) {
-        Tensors tensors = host_tensors(job, encoded, first + group * together, together);
+        const size_t leader = first + group * together;
+        Tensors tensors = host_tensors(job, sources, int32_t(leader), together);
         const Shape shape = tensors.at("noise").shape;
         condition(tensors, extent.length);
 
         const auto workspace = backend_.workspace(tensors);
+        const Previewer preview = [&](size_t image) -> std::optional<Raster> {
+            if (image < leader || image >= leader + together) return std::nullopt;
+            const Tensor estimates = shaped(loop.body.back(), workspace->read(loop.estimate), shape);
+            return preview_of(estimates[image - leader], job.framing.size, preview_map_);
+        };
         std::vector<Progress> latest(together);
         follow(loop, *workspace, extent, [&](const std::vector<Progress>& progress) {
             latest = progress;
             const int64_t slowest = std::ranges::min(progress, {}, &Progress::steps_done).steps_done;
-            const int64_t done = (group * extent.steps + std::min(slowest, extent.steps)) / groups;
-            for (; after_step && reported < done; ++reported) after_step();
+            const int64_t left = extent.steps - std::min(slowest, extent.steps);
+            const int64_t done = ((group + 1) * job.steps_to_run() - left) / groups;
+            for (; after_step && reported < done; ++reported) after_step(preview);
         });
         const Tensor states = checked("step", workspace->read(loop.result), shape);
         for (int32_t image = 0; image < together; ++image) {
@@ -90,14 +122,16 @@ std::vector<Sample> Stages::sample(const Job& job, const Encoded& encoded, int32
 }
 
 // One image at a time: a batch would cost memory and gain no speed.
-Pixels Stages::decode(const Tensor& patches, tsubu_size size) {
+Raster Stages::decode(const Job& job, const Tensor& patches) {
+    const tsubu_size size = job.framing.size;
     const Tensor grid{patches.dtype, {1, size.height / patch, size.width / patch, patches.shape[1]}, patches.data};
-    const Tensor colours =
+    const Tensor decoded =
         checked("decoder", backend_.run("decoder", {{"patches", grid}})["pixels"], {1, size.height, size.width, 3});
-    Pixels pixels(colours.values().size());
-    std::ranges::transform(colours.values(), pixels.begin(),
-                           [](float value) { return uint8_t(std::lrint(std::clamp(value, 0.0f, 1.0f) * 255)); });
-    return pixels;
+    if (!job.edit) return to_raster(decoded.values(), size);
+    std::vector<float> colours;
+    for (const float value : decoded.values()) colours.push_back(std::clamp(value, 0.0f, 1.0f));
+    paste(colours, *job.edit);
+    return to_raster(colours, size);
 }
 
 // [L, width]
@@ -116,30 +150,27 @@ Tensor Stages::schedule(const Job& job) const {
     return rows.items(begin, end - begin);
 }
 
-// As patches [count, H/32 * W/32, 4 * channels].
-Tensor Stages::noise(const Job& job, int32_t first, int32_t count) const {
-    const int64_t channels = manifest_.boundary_mean.shape[0];
-    const int64_t down = job.framing.size.height / patch, across = job.framing.size.width / patch;
-    std::vector<float> drawn(channels * 2 * down * 2 * across), patches;
-    for (int32_t image = first; image < first + count; ++image) {
-        if (job.latents.empty()) fill_noise(job.seed + image, drawn);
-        const float* latent = job.latents.empty() ? drawn.data() : &job.latents[image * drawn.size()];
-        for (int64_t cell = 0; cell < down * across; ++cell) {
-            for (int64_t at = 0; at < 4 * channels; ++at) {
-                const int64_t channel = at / 4, y = cell / across * 2 + at / 2 % 2, x = cell % across * 2 + at % 2;
-                patches.push_back(latent[(channel * 2 * down + y) * 2 * across + x]);
-            }
-        }
-    }
-    return Tensor::of({count, down * across, 4 * channels}, std::move(patches));
+Tensor Stages::noise(const Job& job, int32_t image) const {
+    const tsubu_size size = job.framing.size;
+    const size_t length = channels_ * (size.height / cell) * (size.width / cell);
+    if (!job.latents.empty()) return to_patches(job.latents.subspan(image * length, length), size);
+    std::vector<float> drawn(length);
+    fill_noise(job.seed + image, drawn);
+    return to_patches(drawn, size);
 }
 
-Tensors Stages::host_tensors(const Job& job, const Encoded& encoded, int32_t first, int32_t count) const {
-    Tensors tensors = row_tensors(job, count, encoded);
+Tensors Stages::host_tensors(const Job& job, const Sources& sources, int32_t first, int32_t count) const {
+    Tensors tensors = row_tensors(job, count, sources.texts);
     update(tensors, rope_[job.bucket]);
     for (const auto& [name, columns] : manifest_.contract.loop.columns) tensors[name] = cut(schedule(job), columns);
-    tensors["noise"] = noise(job, first, count);
-    tensors["first_step"] = Tensor::list(std::vector(count, 0.0f));
+    std::vector<Tensor> noises;
+    for (int32_t image = first; image < first + count; ++image) noises.push_back(noise(job, image));
+    tensors["noise"] = stacked(noises);
+    if (job.edit) {
+        tensors["source"] = stacked(std::vector(count, sources.picture));
+        tensors["kept"] = stacked(std::vector(count, to_patches(kept_cells(*job.edit, channels_), job.framing.size)));
+    }
+    tensors["first_step"] = Tensor::list(std::vector(count, float(job.first_step())));
     tensors["tolerance"] = Tensor::list(std::vector(count, float(job.tolerance)));
     return tensors;
 }
@@ -164,10 +195,7 @@ void Stages::condition(Tensors& tensors, int64_t rows) {
 }
 
 Tensor Stages::checked(const std::string& stage, const Tensor& output, const Shape& shape) const {
-    if (!output.data || output.dtype != Dtype::float32 || output.shape != shape) {
-        fail_bundle("the bundle is damaged: its ", stage, " stage gave a result of the wrong type or shape");
-    }
-    if (!std::ranges::all_of(output.values(), [](float value) { return std::isfinite(value); })) {
+    if (!std::ranges::all_of(shaped(stage, output, shape).values(), [](float value) { return std::isfinite(value); })) {
         const Target& target = backend_.target;
         fail(TSUBU_ERROR_NUMERICAL, "the ", stage, " stage gave NaN or infinity on ", target.backend, ' ',
              target.precision, "; ",

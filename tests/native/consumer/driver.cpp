@@ -25,6 +25,14 @@ struct Fields : std::map<std::string, std::string> {
 
     void read(const char* key, int32_t& value) const { value = count(key) ? std::stoi(at(key)) : value; }
     void read(const char* key, std::string& value) const { value = count(key) ? at(key) : value; }
+
+    void read(const std::string& key, tsubu_pixels& pixels) const {
+        if (count(key)) pixels.data = reinterpret_cast<const uint8_t*>(at(key).data());
+        read((key + ".width").c_str(), pixels.size.width);
+        read((key + ".height").c_str(), pixels.size.height);
+        read((key + ".channels").c_str(), pixels.channels);
+        if (count(key + ".stride")) pixels.stride = std::stoull(at(key + ".stride"));
+    }
 };
 
 struct Reply {
@@ -61,6 +69,8 @@ void open(Fields& in, Reply& out) {
     out.text("fingerprint", info.fingerprint);
     out.bytes("tolerance", &info.tolerance, sizeof info.tolerance);
     out.text("skipped", info.skipped);
+    out.number("can_edit", info.can_edit);
+    out.number("has_previews", info.has_previews);
     out.bytes("sizes", info.sizes, info.size_count * sizeof *info.sizes);
     for (size_t index = 0; index < info.sampler_count; ++index) out.text("samplers", info.samplers[index]);
 }
@@ -78,6 +88,9 @@ void generate(Fields& in, Reply& out) {
     in.read("original_height", request.original_size.height);
     in.read("left", request.crop_left);
     in.read("top", request.crop_top);
+    in.read("image", request.image);
+    in.read("mask_image", request.mask_image);
+    if (in.count("strength")) request.strength = std::stod(in["strength"]);
     if (in.count("guidance_scale")) request.guidance = std::stod(in["guidance_scale"]);
     if (in.count("tolerance")) request.tolerance = std::stod(in["tolerance"]);
     if (in.count("seed")) request.seed = std::stoull(in["seed"]);
@@ -86,6 +99,12 @@ void generate(Fields& in, Reply& out) {
     if (in.count("callback")) {
         request.progress = [&](int32_t done, int32_t total) {
             out.text("progress", std::to_string(done) + "/" + std::to_string(total));
+            for (size_t index = 0; in["callback"] == "preview" && index <= size_t(request.count); ++index) {
+                if (const auto preview = pipeline->preview(index)) {
+                    out.bytes("preview" + std::to_string(index), preview->data,
+                              size_t(preview->size.height) * preview->stride);
+                }
+            }
             if (done == 2 && in["callback"] == "throw") throw std::logic_error("from the callback");
             return done != 2 || in["callback"] != "cancel";
         };
@@ -109,6 +128,7 @@ std::string answer(Fields in) {
     try {
         if (in.command == "open") open(in, out);
         if (in.command == "generate") generate(in, out);
+        if (in.command == "preview") pipeline->preview();
         if (in.command == "tokenize") {
             const tsubu::Tokens tokens = pipeline->tokenize(in["text"]);
             out.bytes("ids", tokens.ids.data(), tokens.ids.size() * sizeof(int32_t));

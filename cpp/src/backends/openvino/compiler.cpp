@@ -47,6 +47,15 @@ Lanes Compiler::operator()(const Layout& layout, bool keep) {
     return recalled ? std::move(*recalled) : compile(layout, keep);
 }
 
+Lanes Compiler::only(const Layout& layout) {
+    Lanes lanes = (*this)(layout);
+    auto mapped = model_ && weights() >= cache::least_bytes ? recall(layout) : std::nullopt;
+    if (!mapped) return lanes;
+    model_.reset();
+    contents_.reset();
+    return std::move(*mapped);
+}
+
 void Compiler::release_pages() const {
     if (latest_) latest_->second.release_pages();
 }

@@ -26,6 +26,9 @@ public:
     // `keep` is whether a later process is likely to want it.
     Lanes operator()(const Layout& layout, bool keep = true);
 
+    // For a stage that will need no other layout. Where the cache can take it, its first copy of the weights is freed.
+    Lanes only(const Layout& layout);
+
     // OpenVINO works on repacked weights, so those of a mapped graph need not stay in memory after a run.
     void release_pages() const;
 

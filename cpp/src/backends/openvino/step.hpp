@@ -15,15 +15,16 @@ public:
     // `patches` is that of the bucket to be ready for.
     Step(Compiler compiler, int64_t patches);
 
-    Tensors operator()(const Tensors& inputs);
+    // `in_service` is whether a user's call has these shapes, rather than a check.
+    Tensors operator()(const Tensors& inputs, bool in_service);
 
 private:
-    const Lanes& lanes_for(const Layout& layout);
+    const Lanes& lanes_for(const Layout& layout, bool keep);
 
     Compiler compiler_;
     std::list<std::pair<Layout, Lanes>> compiled_;  // the latest first
     const size_t most_;
-    size_t kept_ = 1;  // so that the guess at a layout gives way when the first call wants another
+    size_t kept_ = 1;  // fewer before the first call, so that a guess at its layout, or a check's, gives way
 };
 
 }  // namespace tsubu::core::ov

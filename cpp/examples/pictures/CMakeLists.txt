@@ -1,0 +1,12 @@
+# tsubu-generate's reader of picture files. libtsubu itself takes pixels, and needs none of these libraries.
+if(TSUBU_PICTURE_FILES)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(CODECS REQUIRED QUIET IMPORTED_TARGET lcms2 libexif libjpeg libpng libwebp libwebpdemux)
+  add_library(pictures STATIC jpeg.cpp picture.cpp png.cpp webp.cpp)
+  target_link_libraries(pictures PRIVATE PkgConfig::CODECS)
+else()
+  add_library(pictures STATIC none.cpp)
+endif()
+target_compile_features(pictures PUBLIC cxx_std_17)
+target_compile_options(pictures PRIVATE -Wall -Wextra)
+target_include_directories(pictures PUBLIC . ../../include)
