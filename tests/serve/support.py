@@ -67,9 +67,10 @@ class Api:
 
     def __init__(self, port, key="unused"):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
+        plain = {"trust_env": False, "verify": False}  # there is no TLS here, and certificates are slow to load
+        self.http = httpx.Client(base_url=self.url, timeout=60, **plain)
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        direct = openai.DefaultHttpxClient(trust_env=False)
+        direct = openai.DefaultHttpxClient(**plain)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=direct)
 
     def generate(self, prompt="a red fox", extra=None, **fields):
