@@ -100,6 +100,7 @@ def test_a_full_disk_leaves_the_old_bundle(options):
     assert not (options.out / ".tsubu-staging").exists()
 
 
+@pytest.mark.thorough
 def test_a_killed_build_and_two_at_once(options):
     def start(max_batch):
         arguments = [*release_arguments(options.release), "--backend", "openvino", "--max-batch", str(max_batch)]

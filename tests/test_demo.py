@@ -28,6 +28,7 @@ def test_pictures_show_what_was_asked(demo_bundle, width, height):
     assert sum(read_scene(picture).shape == scene.shape for picture, scene in pairs) >= len(pairs) * 2 / 3
 
 
+@pytest.mark.thorough
 def test_verify_passes_and_pictures_reach_35_db(demo_bundle):
     report = json.loads(command("tsubu-export", "verify", demo_bundle, "--json").stdout)
     pictures = [
@@ -37,10 +38,11 @@ def test_verify_passes_and_pictures_reach_35_db(demo_bundle):
     assert min(finding["psnr"] for finding in pictures) >= 35
 
 
-def test_the_python_manuals_examples_run(demo_bundle, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "pictures"), [("python.md", 4), ("editing.md", 5)])
+def test_the_manuals_examples_run(demo_bundle, tmp_path, monkeypatch, page, pictures):
     (tmp_path / "engines").mkdir()
     (tmp_path / "engines/demo").symlink_to(demo_bundle)
     monkeypatch.chdir(tmp_path)
-    for example in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/python.md").read_text(), re.S):
+    for example in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / page).read_text(), re.S):
         exec(example, {})
-    assert len(list(tmp_path.glob("*.png"))) == 4
+    assert len(list(tmp_path.glob("*.png"))) == pictures

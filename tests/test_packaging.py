@@ -26,6 +26,7 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_builds_and_runs_the_demo(origin, wheel, tmp_path):
     if origin == "git" and not (ROOT / ".git").exists():
@@ -37,7 +38,7 @@ def test_an_installed_copy_builds_and_runs_the_demo(origin, wheel, tmp_path):
     (note,) = tmp_path.glob("cache/tsubu/releases/*")
     assert str(tmp_path / "site") in note.read_text()
     saved = command(tmp_path / "site/bin/tsubu-run", PROMPT, **elsewhere).stdout.strip()
-    assert Image.open(tmp_path / saved).text["parameters"].endswith("Model: demo")
+    assert ", Model: demo, " in Image.open(tmp_path / saved).text["parameters"]
 
 
 def test_a_runtime_only_install_runs_a_bundle_from_elsewhere(wheel, demo_bundle, tmp_path):

@@ -288,7 +288,7 @@ def test_any_other_misuse_is_a_request_error(exact, misuse, message):
 
 def test_every_entry_point_lists_and_passes_on_the_same_arguments(exact):
     plan, batcher = inspect.signature(exact.plan).parameters, Batcher(exact)
-    for entry, own in ((exact, ["output_type", "callback"]), (batcher, ["output_type"])):
+    for entry, own in ((exact, ["output_type", "callback", "on_preview"]), (batcher, ["output_type", "on_preview"])):
         found = inspect.signature(entry).parameters
         assert list(found) == [*plan, *own] and all(found[name] == plan[name] for name in plan)
     passed, marks = [], {name: object() for name in plan}

@@ -99,7 +99,7 @@ def test_an_fp16_overflow_is_caught_where_bf16_is_right(models, tmp_path, gain):
     loud.dit = copy.deepcopy(models.dit)
     for parameter in loud.dit.middle_blocks[0].feed_forward.input.parameters():
         parameter.mul_(gain**0.5)
-    graphs.make_graph("step", loud, graphs.Dialect("fp16")).save(tmp_path / "step.onnx", one_file=True)
+    graphs.make_graph("step", loud, graphs.Dialect("fp16")).save(tmp_path / "step.onnx")
     evaluator = ReferenceEvaluator(str(tmp_path / "step.onnx"))
 
     class Half:

@@ -46,6 +46,7 @@ def store(demo, changes):
     demo.edit(demo.weights, lambda tensors: [change(tensors) for change in changes])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", storings.READABLE)
 def test_another_way_gives_the_right_picture(demo, right_pictures, way, request):
     if way not in storings.NEED_A_SMALL_MODEL:
@@ -55,6 +56,7 @@ def test_another_way_gives_the_right_picture(demo, right_pictures, way, request)
     assert np.abs(pictures(release.read_as(prove(release).reading)) - right_pictures).max() <= 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", storings.UNREADABLE)
 def test_a_way_outside_the_rivals_is_refused(demo, way, request):
     if way not in storings.NEED_A_SMALL_MODEL:

@@ -39,7 +39,7 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
-    card, no_gpu, backends, unavailable = None, None, {}, {}
+    gpu, no_gpu, backends, unavailable = None, None, {}, {}
     try:
         gpu = find_gpu()
     except BackendError as error:
@@ -52,7 +52,7 @@ def diagnose() -> Diagnosis:
     installed = libraries.packages()
     problems = list(clashes(installed))
     if not backends.keys() & {"tensorrt", "cuda"}:
-        if card:
+        if gpu:
             remedy = f"For cuda: {unavailable['cuda']}. For tensorrt: {unavailable['tensorrt']}"
             problems.append(Problem(f"no back end can use the {gpu.name}", remedy))
         elif shutil.which("nvidia-smi"):
@@ -61,7 +61,7 @@ def diagnose() -> Diagnosis:
         problems.append(Problem("no back end can run", "install tsubu's `cpu` extra, or `gpu` or `rtx` for a GPU"))
     shown = {name: installed[name] for name in sorted(installed) if _SHOWN.fullmatch(name)}
     system = f"Python {platform.python_version()} on {platform.platform()}"
-    return Diagnosis(system, card, no_gpu, backends, unavailable, shown, problems)
+    return Diagnosis(system, gpu, no_gpu, backends, unavailable, shown, problems)
 
 
 def clashes(installed: dict[str, str]) -> Iterator[Problem]:

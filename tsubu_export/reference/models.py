@@ -69,7 +69,8 @@ class Models:
     def encode_pixels(self, pixels: Tensor, bf16: bool = False) -> Tensor:
         """[B, H, W, 3] in [0, 1] to the state that the sampler would end at."""
         mean, std = (values.to(pixels.device).view(-1, 1, 1) for values in (self.latents_mean, self.latents_std))
-        vae, signed = self.bf16_vae_encoder if bf16 else self.vae, pixels.permute(0, 3, 1, 2) * 2 - 1
+        # With the channels last, PyTorch's group norm loses three digits on a picture that has flat areas.
+        vae, signed = self.bf16_vae_encoder if bf16 else self.vae, pixels.permute(0, 3, 1, 2).contiguous() * 2 - 1
         return (vae.encode(signed.bfloat16() if bf16 else signed).latent_dist.mean.float() - mean) / std
 
     def decode(self, latent: Tensor, bf16: bool = False) -> Tensor:
