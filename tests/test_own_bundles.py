@@ -107,9 +107,13 @@ def test_a_name_gives_one_folder_under_engines_or_is_refused(text):
     assert name.isprintable()
 
 
-def test_no_bundle_suffers_silently_from_its_siblings_fate(bundle_copy, options, monkeypatch, caplog):
+def test_no_bundle_suffers_silently_from_its_siblings_fate(bundle_copy, options, lora, monkeypatch, caplog):
     monkeypatch.setattr("tsubu_export.bundling.build.verify_quickly", lambda *_: [])
-    second, third = (replace(options, out=bundle_copy.with_name(name)) for name in ("second", "third"))
+    monkeypatch.setattr(parts, "tolerance_holds", lambda *_: True)
+    second, third = (
+        replace(options, release=replace(options.release, loras=(f"{lora}:{n}",)), out=bundle_copy.with_name(n))
+        for n in "23"
+    )
     build(second)
     weights = stage_files(bundle_copy, "decoder")[1]
     with weights.open("rb+") as stream:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tsubu_export.bundling import keeping, provenance
 from tsubu_export.bundling.parts import Parts
+from tsubu_export.bundling.siblings import siblings
 from tsubu_export.bundling.store import Report, Store, local_folder
 from tsubu_export.bundling.targets import Choice, attempts
 from tsubu_export.bundling.titles import title
@@ -50,6 +51,7 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
     sizes = _sizes(release, options.release.buckets)
     with Store.open(out, report) as store:
         _keep_another_model(store, name, options.replace)  # a build may have finished there meanwhile
+        store.siblings = siblings(out, release.digests["dit"])
         parts = Parts(store, release, sizes, limits, report)
         for chosen in earlier:
             try:

@@ -1,4 +1,4 @@
-"""Bundles in one parent folder share their equal files, as hard links.
+"""Bundles of different weights in one parent folder share their equal files, as hard links.
 
 Each has a name of its own for such a file, so deleting or rebuilding one leaves the others whole. No build writes into
 a file that exists. If something else does, every bundle that has it fails its checksum.
@@ -10,16 +10,22 @@ import shutil
 from pathlib import Path
 
 from tsubu_export.bundling.receipts import RECEIPTS
+from tsubu_runtime.bundle.manifest_file import read_manifest
+from tsubu_runtime.errors import BundleError
 
 
-def siblings(folder: Path) -> list[Path]:
-    """The same owner's only: anyone can put a folder beside ours in a place like the temporary one."""
+def siblings(folder: Path, dit_digest: str) -> list[Path]:
+    """Published bundles with another DiT. Whoever builds the same one twice wants an independent result.
+
+    Only the same owner's count: anyone can put a folder beside ours in a place like the temporary one.
+    """
     folder, found = folder.resolve(), []
     with contextlib.suppress(OSError):
         owner = folder.stat().st_uid
         for other in sorted(folder.parent.iterdir()):
-            with contextlib.suppress(OSError):
-                if other != folder and (other / RECEIPTS).is_dir() and other.lstat().st_uid == owner:
+            with contextlib.suppress(OSError, BundleError):
+                is_ours = other != folder and (other / RECEIPTS).is_dir() and other.lstat().st_uid == owner
+                if is_ours and read_manifest(other).model.digests.get("dit") != dit_digest:
                     found.append(other)
     return found
 

@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from pydantic_core import to_jsonable_python
 from tsubu_export.bundling.code import code_digest
 from tsubu_export.bundling.names import FILES, is_built, stored_name
 from tsubu_export.bundling.receipts import RECEIPTS, Part, delete_unused, read_receipt, receipts
-from tsubu_export.bundling.siblings import share, siblings
+from tsubu_export.bundling.siblings import share
 from tsubu_export.errors import BuildError
 from tsubu_runtime.bundle.folder import describe_file
 from tsubu_runtime.bundle.hub import in_hub_cache, is_hub_name
@@ -53,6 +53,8 @@ class Store:
         self.folder, self._report = folder, report
         self._staging = folder / ".tsubu-staging"
         self._current: dict[str, Path] = {}  # the receipt of each part that this build has asked for
+        self.siblings: list[Path] = []
+        """Bundles whose parts it may take."""
         self._damaged: set[Path] = set()  # among the siblings' files
 
     @classmethod
@@ -106,10 +108,6 @@ class Store:
         with contextlib.suppress(ValueError):
             return json.loads(b'"%s"' % found[1]) if found else None
         return None
-
-    @cached_property
-    def siblings(self) -> list[Path]:
-        return siblings(self.folder)
 
     def part(self, name: str, inputs: Any, doing: str | None, write: "partial[Any]") -> Part:
         """`inputs` is all that shapes it, besides the code that `write` can reach.
