@@ -161,7 +161,7 @@ def test_compare_puts_each_bundles_own_picture_in_its_cell(family, tmp_path):
 
 def test_compare_refuses_before_it_draws(family, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "size": "64x64"}')
-    with pytest.raises(RequestError, match=r"rows\.jsonl, line 2, with .*small: .*64x64"):
+    with pytest.raises(RequestError, match=r"rows\.jsonl, line 2: with .*small: .*64x64"):
         export("compare", *family[:2], "--prompts-file", tmp_path / "rows.jsonl", "-o", tmp_path / "out/sheet.png")
     assert not (tmp_path / "out").exists()
     with pytest.raises(RequestError, match="megapixels"):

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from tsubu_export.cli import shared
-from tsubu_export.comparison.run import Comparison, Settings
+from tsubu_export.comparison.run import Comparison
 from tsubu_runtime.cli.jobs.job_file import JobFile
+from tsubu_runtime.cli.jobs.settings import Settings
 from tsubu_runtime.cli.outputs import Destination
 from tsubu_runtime.request.jobs import parse_size
 
@@ -27,7 +28,8 @@ def compare(
     threads: shared.Threads = None,
 ) -> None:
     """Draws a labelled sheet of bundles against prompts, with the same seeds."""
-    settings = Settings(seed, None if size is None else parse_size(size), steps, cfg, sampler, negative_prompt)
+    sides = None if size is None else parse_size(size)
+    settings = Settings(negative_prompt=negative_prompt, seed=seed, size=sides, steps=steps, cfg=cfg, sampler=sampler)
     comparison = Comparison(list(map(shared.open_bundle, bundles)), JobFile(prompts_file), settings)
     destination, stream = Destination(output), io.BytesIO()
     with shared.progress() as report:

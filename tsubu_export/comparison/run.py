@@ -2,17 +2,18 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image, PngImagePlugin
 
 from tsubu_export.comparison.sheet import Label, Sheet
 from tsubu_runtime.bundle.folder import Bundle
-from tsubu_runtime.bundle.manifest import MAX_TOKENS, Size
+from tsubu_runtime.bundle.manifest import MAX_TOKENS
 from tsubu_runtime.cli.jobs.job_file import JobFile
-from tsubu_runtime.cli.jobs.rows import Row
+from tsubu_runtime.cli.jobs.order import Order, Picture
+from tsubu_runtime.cli.jobs.settings import Settings
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.pipeline import Pipeline
 from tsubu_runtime.request.jobs import Job, Planner
@@ -21,26 +22,16 @@ MAX_ROWS = 500
 logger = logging.getLogger("tsubu")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """For the cells that a row leaves empty."""
-
-    seed: int
-    size: Size | None
-    steps: int
-    cfg: float
-    sampler: str
-    negative_prompt: str
-
-
 class Comparison:
     def __init__(self, bundles: Sequence[Bundle], file: JobFile, settings: Settings) -> None:
+        """`settings` are for the cells that a row leaves empty. The first bundle chooses the sizes."""
         rows = list(itertools.islice(file, MAX_ROWS + 1))
         if len(rows) > MAX_ROWS:
             raise RequestError(f"{file.label} is past the limit of {MAX_ROWS} prompts on one sheet; split it")
         file.warn_of_headings()
-        size = settings.size or bundles[0].expected_size
-        self._bundles, self._jobs = bundles, [_plan(bundle, file, rows, settings, size) for bundle in bundles]
+        order = Order(bundles[0].manifest, settings, 1, file)
+        pictures = _pictures(order)
+        self._bundles, self._jobs = bundles, [_plan(bundle, order, pictures) for bundle in bundles]
         for row, job in zip(rows, self._jobs[0], strict=True):
             if job.prompt.dropped:
                 logger.warning("%s: the prompt is truncated to %d tokens", file.place(row.number), MAX_TOKENS - 1)
@@ -67,26 +58,28 @@ class Comparison:
         return chunks
 
 
-def _plan(bundle: Bundle, file: JobFile, rows: list[Row], settings: Settings, size: Size) -> list[Job]:
+def _pictures(order: Order) -> list[Picture]:
+    for row in order.rows():
+        with _placing(order.place(row)):
+            order.settings(row)
+    return list(order.pictures())
+
+
+def _plan(bundle: Bundle, order: Order, pictures: list[Picture]) -> list[Job]:
+    """Each bundle has its own default tolerance."""
     plan, jobs = Planner(bundle), list[Job]()
-    for index, row in enumerate(rows):
-        if row.image or row.mask:
-            raise RequestError(f"{file.place(row.number)}: compare draws from text alone; leave image and mask empty")
-        width, height = row.size or size
-        try:
-            jobs += plan(
-                row.prompt or "",
-                row.negative_prompt or settings.negative_prompt,
-                width=width,
-                height=height,
-                num_inference_steps=settings.steps if row.steps is None else row.steps,
-                guidance_scale=settings.cfg if row.cfg is None else row.cfg,
-                seed=settings.seed + index if row.seed is None else row.seed,
-                sampler=row.sampler or settings.sampler,
-            )
-        except RequestError as error:
-            raise RequestError(f"{file.place(row.number)}, with {bundle.name}: {error}") from None
+    for picture in pictures:
+        with _placing(f"{order.place(picture.row)}with {bundle.name}: "):
+            jobs += plan(**picture.settings._replace(tolerance=None).arguments())
     return jobs
+
+
+@contextmanager
+def _placing(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{place}{error}") from None
 
 
 def _headings(bundles: Sequence[Bundle]) -> list[Label]:
