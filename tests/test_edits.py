@@ -146,6 +146,7 @@ def test_only_the_inside_of_a_mask_changes_and_its_edge_is_soft(seed, share):
         ({"image": [red_circle()] * 3}, "image", "3 pictures for 2 prompts"),
         ({"image": [red_circle(), red_circle(160, 96)]}, "image", "suit different sizes"),
         ({"width": 500, "height": 500}, "width", "no 500x500 bucket"),
+        ({"on_preview": asyncio.Queue().put}, "on_preview", "never awaited"),
         ({"height": "128"}, "height", "whole number"),
     ],
 )

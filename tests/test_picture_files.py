@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageDraw, ImageFilter, ImageOps
 
 from tsubu_export.verify.collage import collage
 from tsubu_runtime import RequestError
@@ -33,6 +33,10 @@ def saved(image, format="PNG", **options):
     return stream.getvalue()
 
 
+def flat(level):
+    return Image.new("L", CLEAN.size, level)
+
+
 def with_alpha(image, alpha):
     return Image.merge(image.mode + "A", [*image.split(), alpha])
 
@@ -53,6 +57,13 @@ def profile(exchange_red_and_blue):
     return data.replace("sRGB".encode("utf-16-be"), "Wide".encode("utf-16-be"))
 
 
+def linear_grey_profile():
+    data = bytearray(profile(True).replace(b"RGB ", b"GRAY", 1).replace(b"rTRC", b"kTRC"))
+    curve = data.index(b"para")
+    data[curve + 8 : curve + 16] = struct.pack(">HHI", 0, 0, 2**16)  # a gamma of 1
+    return bytes(data)
+
+
 DEEP = np.asarray(GREY).astype(np.uint16) * 257
 ON_WHITE = Image.composite(CLEAN, Image.new("RGB", CLEAN.size, "white"), MASK)
 PICTURES = {
@@ -70,6 +81,8 @@ PICTURES = {
     "transparent palette": (saved(with_alpha(CLEAN, MASK).quantize()), ON_WHITE, 24),
     "sRGB profile": (saved(CLEAN, icc_profile=profile(False)), CLEAN, 0),
     "other profile": (saved(Image.merge("RGB", CLEAN.split()[::-1]), icc_profile=profile(True)), CLEAN, 1),
+    "grey profile": (saved(flat(128), icc_profile=linear_grey_profile()), flat(188), 1),
+    "16 bits, transparent": (saved(Image.fromarray(DEEP * 0 + 300), transparency=300), flat(255), 0),
     "damaged profile": (saved(CLEAN, icc_profile=b"nonsense"), CLEAN, 0),
     "stream": (io.BytesIO(saved(CLEAN)), CLEAN, 0),
     "floats, as output_type np": (np.asarray(CLEAN)[None] / np.float32(255), CLEAN, 0),
@@ -84,6 +97,7 @@ def test_a_picture_is_read_as_it_looks(name):
 
 
 HOLE = ImageOps.invert(MASK)
+SOFT = Image.blend(MASK, MASK.filter(ImageFilter.GaussianBlur(2)), 0.5)
 MASKS = {
     "bits": saved(MASK.convert("1")),
     "JPEG, turned": turned(MASK, 6),
@@ -93,6 +107,8 @@ MASKS = {
     "stretched": MASK.resize((640, 192), Image.Resampling.NEAREST),
     "white strokes on nothing": saved(with_alpha(Image.new("L", MASK.size, 255), MASK)),
     "white strokes on black nothing": saved(with_alpha(MASK.convert("RGB"), MASK)),
+    "soft strokes, as pasted through themselves": saved(with_alpha(SOFT, SOFT)),
+    "soft, and all but opaque": saved(with_alpha(SOFT, Image.new("L", MASK.size, 254))),
     "only alpha": saved(with_alpha(Image.new("RGB", MASK.size), HOLE)),
     "the picture with a hole": saved(with_alpha(CLEAN, HOLE)),
     "bool": np.asarray(MASK) > 0,
@@ -127,6 +143,7 @@ def header_of(width, height):
     [
         (header_of(8001, 8000), "limit of 64 megapixels"),
         (header_of(60000, 60000), "limit of 64 megapixels"),
+        (header_of(1, 70000), "a side past the limit of 65535"),
         (saved(CLEAN)[:300], "the image can't be decoded .*truncated"),
         (b"", "not a picture"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
@@ -156,6 +173,39 @@ def test_a_file_past_the_limit_is_refused_by_its_size(tmp_path):
         edit(CLEAN, path.read_bytes() + b"\0")
 
 
-def test_strokes_in_a_colour_are_ambiguous():
-    with pytest.raises(RequestError, match="could mean either part; paint it in white"):
-        edit(CLEAN, with_alpha(Image.new("RGB", MASK.size, "red"), MASK))
+DISC = Image.new("L", MASK.size)
+ImageDraw.Draw(DISC).ellipse((50, 20, 110, 80), 255)
+EITHER = "could mean its transparent part or its painted one"
+UNCLEAR = {
+    "red strokes": (with_alpha(Image.new("RGB", MASK.size, "red"), MASK), EITHER),
+    "black strokes": (with_alpha(Image.new("L", MASK.size), DISC), EITHER),
+    "a hole in white": (with_alpha(Image.new("L", MASK.size, 255), ImageOps.invert(DISC)), EITHER),
+    "black and white, with a hole": (with_alpha(DISC.filter(ImageFilter.GaussianBlur(1)), HOLE), EITHER),
+    "faint strokes": (with_alpha(DISC, DISC.point(lambda level: level * 2 // 5)), "more than half transparent"),
+    "the picture itself": (CLEAN, "is in colour"),
+}
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_a_mask_with_two_readings_is_refused(name):
+    mask, message = UNCLEAR[name]
+    with pytest.raises(RequestError, match=f"{message}.*in white, on black"):
+        edit(CLEAN, mask)
+
+
+def test_a_mask_that_fits_the_result_but_not_the_image_is_refused():
+    with pytest.raises(RequestError, match="could lie over either"):
+        make_edits(CLEAN, MASK.resize((128, 128)), None, 1, BUCKETS[:1])
+
+
+def test_each_picture_of_a_list_has_its_own_default_strength():
+    assert [made.strength for made in make_edits(CLEAN, [MASK, None], None, 2, BUCKETS)] == [1, 0.75]
+
+
+def test_damaged_exif_spoils_nothing():
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010E] = 6, "72 dpi"
+    mistyped = exif.tobytes().replace(b"\x01\x0e\x00\x02", b"\x01\x1a\x00\x02")  # XResolution, as text
+    assert mistyped != exif.tobytes()
+    for source in (saved(CLEAN.transpose(Image.Transpose.ROTATE_90), exif=mistyped), saved(CLEAN, exif=b"nonsense")):
+        assert np.array_equal(edit(source).pixels, CLEAN) and pictures.check(source) == CLEAN.size

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from tsubu_runtime.errors import Cancelled, NumericalError, RequestError, TsubuError
+from tsubu_runtime.errors import BundleError, Cancelled, NumericalError, RequestError, TsubuError
 from tsubu_runtime.pipeline import OnPreview, Output, OutputType, Pipeline, require_output_type
 from tsubu_runtime.process.failures import reporting
 from tsubu_runtime.request.jobs import Job, whole_number
@@ -250,7 +250,9 @@ class Batcher:
             return
         except Exception as error:
             if len(batch) == 1:
-                self._failures += not isinstance(error, NumericalError | RequestError)
+                # An edit can fail to read its own stage while all else works.
+                only_edits = batch[0].job.edit and isinstance(error, BundleError)
+                self._failures += not (only_edits or isinstance(error, NumericalError | RequestError))
                 with contextlib.suppress(InvalidStateError):  # the caller has just left
                     requests[0].outcome.set_exception(error)
                 return

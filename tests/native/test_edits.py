@@ -18,6 +18,7 @@ from tests.native.support import (
     pixels,
 )
 from tests.native.test_refusals import spoil
+from tests.test_picture_files import UNCLEAR
 from tsubu_runtime import Pipeline
 from tsubu_runtime.errors import BackendError, BundleError, NumericalError, RequestError
 
@@ -36,8 +37,8 @@ CASES = {
     "portrait": {"image": PHOTO.transpose(1, 0, 2), "mask_image": MASK.T, "original_size": (900, 500)},
     "latents": {"latents": np.random.default_rng(0).normal(size=(1, 32, 6, 10))},
     "another size": {"width": 128, "height": 128, "mask_image": MASK},
-    "a mask drawn on a result": {"width": 96, "height": 160, "mask_image": MASK.T},
-    "grey": {"image": PHOTO[..., 0], "mask_image": PHOTO},
+    "a mask drawn on a result": {"image": PHOTO[:, 8:], "mask_image": MASK},
+    "grey": {"image": PHOTO[..., 0], "mask_image": PHOTO[..., 1]},
     "transparent": {"image": np.dstack([PHOTO, RAMP]), "mask_image": np.dstack([MASK, MASK, MASK, WHITE])},
     "grey and alpha": {"image": Image.fromarray(np.dstack([PHOTO[..., 1], RAMP])), "mask_image": MASK},
     "strokes on nothing": {"mask_image": np.dstack([WHITE, WHITE, WHITE, RAMP])},
@@ -98,7 +99,9 @@ def test_any_size_is_fitted_as_pillow_does(native, python, size, mask_size):
         EDIT | {"width": 500, "height": 500},
         EDIT | {"mask_image": WHITE // 2},
         EDIT | {"mask_image": (RAMP < 20) * WHITE, "width": 128, "height": 128},
-        EDIT | {"mask_image": np.dstack([WHITE, BLACK, BLACK, MASK])},
+        EDIT | {"mask_image": MASK.T, "width": 96, "height": 160},
+        EDIT | {"image": np.zeros((1, 65536), np.uint8)},
+        *(EDIT | {"mask_image": np.asarray(mask.convert("RGBA"))} for mask, _ in UNCLEAR.values()),
     ],
 )
 def test_bad_edits_are_refused_in_pythons_words(native, python, call):

@@ -71,6 +71,12 @@ def test_an_images_own_holes_are_its_mask_and_leave_no_pale_rim(api, alone):
         assert (off[~HALF].max(), off[HALF].max() <= 1) == (0, True)  # the hole's filling is rounded
 
 
+def test_a_screenshots_rounded_corners_are_no_mask(api, alone):
+    rounded = np.dstack([PHOTO, np.full((128, 128), 255, np.uint8)])
+    rounded[np.ix_([0, 1, -2, -1], [0, 1, -2, -1], [3])] = 0
+    assert_same(api.edit(image=saved(rounded)), alone("a red fox", image=rounded, **QUICK))
+
+
 def test_faint_transparency_is_no_mask(api, alone):
     faint = np.dstack([PHOTO, np.full((128, 128), 250, np.uint8)])
     assert_same(api.edit(image=saved(faint)), alone("a red fox", image=faint, **QUICK))

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -53,6 +54,7 @@ def make_app() -> typer.Typer:
 
 def launch(app: typer.Typer) -> None:
     logging.getLogger("tsubu").addHandler(_Warnings(logging.WARNING))
+    warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # tsubu's own limit is lower, and says so
     try:
         if _working_folder_is_gone():  # PyTorch's libraries would end the process
             raise TsubuError(_NO_WORKING_FOLDER)

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from tsubu_runtime.bundle.manifest import Size
 from tsubu_runtime.errors import RequestError
-from tsubu_runtime.request import pictures
+from tsubu_runtime.request import mask_kinds, pictures
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +57,11 @@ def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
 
 def make_edits(image: Any, mask_image: Any, strength: Any, prompts: int, buckets: Sequence[Size]) -> list[Edit]:
     """One for each prompt, all in one of `buckets`. Those of the same image and mask are one object."""
-    if strength is None:
-        strength = 0.75 if mask_image is None else 1.0
-    if not _is_strength(strength):
+    if strength is not None and not _is_strength(strength):
         raise RequestError(f"strength must be a number above 0 and at most 1, not {strength!r:.40}", "strength")
     pairs = list(zip(_for_each("image", image, prompts), _for_each("mask_image", mask_image, prompts), strict=True))
     distinct = {(id(picture), id(mask)): (picture, mask) for picture, mask in pairs}
-    made = {key: _edit(*pair, float(strength), buckets) for key, pair in distinct.items()}
+    made = {key: _edit(*pair, strength, buckets) for key, pair in distinct.items()}
     if len({edit.size for edit in made.values()}) > 1:
         raise RequestError("the images suit different sizes; give one width and height, or make several calls", "image")
     return [made[id(picture), id(mask)] for picture, mask in pairs]
@@ -83,13 +81,14 @@ def _for_each(argument: str, value: Any, prompts: int) -> list[Any]:
     return values * (prompts // len(values))
 
 
-def _edit(image: Any, mask_image: Any, strength: float, buckets: Sequence[Size]) -> Edit:
+def _edit(image: Any, mask_image: Any, strength: Any, buckets: Sequence[Size]) -> Edit:
+    strength = float(strength or (0.75 if mask_image is None else 1))
     picture = pictures.flattened(pictures.read(image, "image"))
     size = nearest_bucket(picture.size, buckets)
     pixels = np.asarray(ImageOps.fit(picture, size, Image.Resampling.LANCZOS))
     if mask_image is None:
         return Edit(pixels, None, strength)
-    grey = pictures.repainted(pictures.read(mask_image, "mask_image"))
+    grey = mask_kinds.repainted(pictures.read(mask_image, "mask_image"))
     mask = np.asarray(_over(grey, picture.size, size)) >= 128
     if not mask.any():
         lost = np.asarray(grey).max() >= 128
@@ -106,10 +105,16 @@ def _edit(image: Any, mask_image: Any, strength: float, buckets: Sequence[Size])
 
 
 def _over(mask: Image.Image, picture: Size, size: Size) -> Image.Image:
-    """Stretched over the picture and cropped with it. One of the result's size is taken to be drawn on a result."""
-    if mask.size == size:
-        return mask
+    """Stretched over the picture and cropped with it. One of the result's size was drawn on a result."""
     scale = max(size[0] / picture[0], size[1] / picture[1])
     across, down = (max(0, 1 - own / (scale * whole)) / 2 for own, whole in zip(size, picture, strict=True))
+    if mask.size == size:
+        if across + down > 0.05:
+            raise RequestError(
+                "the mask has the result's size, and the image another shape, so it could lie over either; "
+                "give it the image's size, or crop the image first",
+                "mask_image",
+            )
+        return mask
     box = (across * mask.width, down * mask.height, (1 - across) * mask.width, (1 - down) * mask.height)
     return mask.resize(size, Image.Resampling.BILINEAR, box)

@@ -1,4 +1,4 @@
-"""Reads pictures and masks as people have them. Pillow does the decoding."""
+"""Reads pictures as people have them. Pillow does the decoding."""
 
 import contextlib
 import io
@@ -7,35 +7,48 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.process.paths import expand_home
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535
 MAX_BYTES = 32 * 2**20
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 """Some of Pillow's others start a program."""
 _LABELS = {"image": "the image", "mask_image": "the mask"}
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation, what makes a picture upright."""
 
 PictureLike = Image.Image | np.ndarray | str | os.PathLike[str] | bytes | BinaryIO
 
 
 def check(source: Any, argument: str = "image") -> tuple[int, int]:
-    """Refuses what a file's header can tell, without decoding it. Gives its stored size."""
+    """Refuses what a file's header can tell, without decoding it. Gives its size once it is upright."""
     with _opened(source, argument) as image:
-        return image.size
+        sideways = image.format != "TIFF" and _orientation(image) > 4  # Pillow gives a TIFF's size upright already
+        return image.size[::-1] if sideways else image.size
 
 
 def read(source: Any, argument: str = "image") -> Image.Image:
     """Upright, in sRGB, and in the mode RGB, or RGBA if any of it is transparent."""
     with _opened(source, argument) as image:
-        upright = ImageOps.exif_transpose(image)
-        assert upright is not None
+        image.load()
+        turn, profile = _TURNS.get(_orientation(image)), image.info.get("icc_profile")
+        upright = image if turn is None else image.transpose(turn)
         if upright.mode.startswith(("I", "F")):
-            return _from_array(_levels(upright, argument), argument).convert("RGB")
+            upright = _shallow(upright, argument)
         alpha = upright.convert("RGBA").getchannel("A") if upright.has_transparency_data else None
-        colours = _in_srgb(upright.convert("RGBA") if alpha else upright)
+        colours = _in_srgb(upright, profile)
         if alpha and alpha.getextrema() != (255, 255):
             colours.putalpha(alpha)
         return colours
@@ -46,26 +59,6 @@ def flattened(picture: Image.Image) -> Image.Image:
     if picture.mode == "RGB":
         return picture
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
-
-
-def repainted(mask: Image.Image) -> Image.Image:
-    """Of what `read` gave: grey levels, where white means repaint.
-
-    A mask with transparency is white strokes on nothing, or else a sheet with holes where to repaint.
-    """
-    grey = mask.convert("L")
-    if mask.mode == "RGB":
-        return grey
-    alpha = mask.getchannel("A")
-    shown = np.flatnonzero(grey.histogram(alpha.point(lambda level: 255 * (level >= 128))))
-    black, white = shown < 32, shown >= 224
-    if white.any() and (black | white).all():
-        return Image.composite(grey, Image.new("L", mask.size), alpha)
-    if not black.all() and np.ptp(shown) < 8:
-        raise RequestError(
-            "the mask is one colour on transparency, which could mean either part; paint it in white", "mask_image"
-        )
-    return ImageOps.invert(alpha)
 
 
 @contextlib.contextmanager
@@ -83,6 +76,8 @@ def _opened(source: Any, argument: str) -> Iterator[Image.Image]:
                 image = Image.open(_stream(source, name, argument, files), formats=_known_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
+            if max(image.size) > MAX_SIDE:
+                raise RequestError(f"{name} has a side past the limit of {MAX_SIDE} pixels; crop it", argument)
             if not image.width * image.height:
                 raise RequestError(f"{name} has no pixels", argument)
             yield image
@@ -125,12 +120,24 @@ def _stream(source: Any, name: str, argument: str, files: contextlib.ExitStack) 
     return source
 
 
-def _levels(image: Image.Image, argument: str) -> np.ndarray:
-    """Of deep greys, which Pillow's own conversion would clip at 255."""
+def _orientation(image: Image.Image) -> int:
+    """Like a viewer, this passes over EXIF that is damaged. `ImageOps.exif_transpose` fails on any mistyped tag."""
+    try:
+        found = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own would decode it to look further
+    except Exception:  # its parser's have no narrower base
+        return 1
+    return found if found in _TURNS else 1
+
+
+def _shallow(image: Image.Image, argument: str) -> Image.Image:
+    """Deep greys in 8 bits. Pillow's own conversion would clip them at 255."""
     levels = np.asarray(image)
     if image.mode == "I" and (levels.min() < 0 or 0 < levels.max() <= 255 or levels.max() > 65535):
         raise RequestError(f"{_LABELS[argument]} has 32-bit levels of an unknown range; give it 8 or 16 bits", argument)
-    return levels if image.mode == "F" else levels.astype(np.uint16)
+    grey = _from_array(levels if image.mode == "F" else levels.astype(np.uint16), argument)
+    if "transparency" not in image.info:
+        return grey
+    return Image.merge("LA", [grey, Image.fromarray(levels != image.info["transparency"]).convert("L")])
 
 
 def _from_array(array: np.ndarray, argument: str) -> Image.Image:
@@ -146,10 +153,12 @@ def _from_array(array: np.ndarray, argument: str) -> Image.Image:
     return Image.fromarray(levels)
 
 
-def _in_srgb(image: Image.Image) -> Image.Image:
+def _in_srgb(image: Image.Image, embedded: bytes | None) -> Image.Image:
     """A result has no colour profile. Like a viewer, this passes over one that is damaged or for another mode."""
-    plain = image if image.mode == "CMYK" else image.convert("RGB")
-    if embedded := image.info.get("icc_profile"):
+    if image.mode in ("P", "PA", "RGBa"):  # Pillow warns of going straight from a palette with transparency
+        image = image.convert("RGBA")
+    plain = image.convert({"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB"))
+    if embedded:
         from PIL import ImageCms
 
         with contextlib.suppress(OSError, ImageCms.PyCMSError):

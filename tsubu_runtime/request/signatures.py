@@ -61,6 +61,8 @@ def require_callback(name: str, function: Any, *takes: str) -> None:
     """None, or a function that can be called with one value for each of `takes`."""
     if function is None:
         return
+    if inspect.iscoroutinefunction(function):
+        raise RequestError(f"{name} is never awaited; pass a plain function, which may put to a queue", name)
     try:
         inspect.signature(function, follow_wrapped=False).bind(*takes)
     except ValueError:  # a built-in that doesn't tell

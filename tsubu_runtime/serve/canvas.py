@@ -7,7 +7,7 @@ from PIL import Image, ImageFilter, ImageOps
 
 from tsubu_runtime import png
 from tsubu_runtime.bundle.manifest import Size
-from tsubu_runtime.request import pictures
+from tsubu_runtime.request import mask_kinds, pictures
 from tsubu_runtime.request.edits import Edit, make_edits
 from tsubu_runtime.sampling import masks
 from tsubu_runtime.serve import sizes
@@ -16,18 +16,19 @@ _FRINGE = 3
 """Pixels around a hole that resizing or a soft eraser leaves partly transparent."""
 
 
-def holes(picture: Image.Image) -> Image.Image | None:
-    """Of what `pictures.read` gave: white where it is more transparent than not, if it is so anywhere."""
-    if picture.mode != "RGBA":
+def own_mask(picture: Image.Image) -> Image.Image | None:
+    """An image's holes, unless they are as slight as a screenshot's rounded corners."""
+    if (holes := mask_kinds.holes(picture)) is None:
         return None
-    marked = ImageOps.invert(picture.getchannel("A"))
-    return marked if any(marked.histogram()[128:]) else None
+    inner = ImageOps.crop(holes, min(holes.size) // 20)
+    telling = any(inner.histogram()[128:]) or sum(holes.histogram()[128:]) >= 0.01 * holes.width * holes.height
+    return holes if telling else None
 
 
 def read_mask(content: bytes) -> Image.Image:
     """White where to repaint. For OpenAI's clients that is where it is transparent, whatever the colours."""
     mask = pictures.read(content, "mask_image")
-    return holes(mask) or mask.convert("L")
+    return mask_kinds.holes(mask) or mask_kinds.repainted(mask)
 
 
 def prepare(picture: Image.Image, mask: Image.Image | None, strength: float | None, size: Size) -> Edit:

@@ -68,7 +68,7 @@ def edit(service: Service, body: VariationRequest) -> Order:
     mask = None if mask_file is None else canvas.read_mask(mask_file)
     picture = pictures.read(body.image)
     if mask is None and isinstance(body, EditRequest):
-        mask = canvas.holes(picture)
+        mask = canvas.own_mask(picture)
     if body.size == "auto":
         size = sizes.following(picture.size, buckets, fit_sizes)
     source = canvas.prepare(picture, mask, body.strength, size)

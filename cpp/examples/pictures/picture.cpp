@@ -52,6 +52,13 @@ Stored decoded(std::string_view file) {
     return picture;
 }
 
+bool is_grey(const Stored& picture) {
+    for (auto pixel = picture.levels.begin(); pixel != picture.levels.end(); pixel += 4) {
+        if (pixel[0] != pixel[1] || pixel[0] != pixel[2]) return false;
+    }
+    return !picture.is_cmyk;
+}
+
 // Says whether it did. Like a viewer, it passes over a profile that is damaged or for another kind of colours.
 bool apply_profile(Stored& picture) {
     const std::string& embedded = picture.colour_profile;
@@ -62,7 +69,9 @@ bool apply_profile(Stored& picture) {
     cmsGetProfileInfoASCII(profile.get(), cmsInfoDescription, "en", "US", name, sizeof name);
     if (std::strstr(name, "sRGB")) return false;  // its variants would move some levels by one
     const auto srgb = owned(cmsCreate_sRGBProfile(), cmsCloseProfile);
-    const uint32_t layout = picture.is_cmyk ? TYPE_CMYK_8_REV : TYPE_RGBA_8;
+    const bool grey = cmsGetColorSpace(profile.get()) == cmsSigGrayData;
+    if (grey && !is_grey(picture)) return false;
+    const uint32_t layout = picture.is_cmyk ? TYPE_CMYK_8_REV : grey ? TYPE_GRAY_8 | EXTRA_SH(3) : TYPE_RGBA_8;
     const auto transform = owned(
         cmsCreateTransform(profile.get(), layout, srgb.get(), TYPE_RGBA_8, INTENT_PERCEPTUAL, 0), cmsDeleteTransform);
     if (!transform) return false;

@@ -1,5 +1,7 @@
 #include "request/edit.hpp"
 
+#include <numeric>
+
 #include "error.hpp"
 
 namespace tsubu::core {
@@ -33,35 +35,64 @@ Raster flattened(const tsubu_pixels& pixels) {
     return picture;
 }
 
-// A mask with transparency is white strokes on nothing, or else a sheet with holes where to repaint.
-bool has_holes(const tsubu_pixels& mask) {
-    bool opaque = true;
-    std::array<bool, 256> shown{};
-    for_each_colour(mask, [&](Colour colour) {
-        opaque &= colour.alpha == 255;
-        shown[colour.grey()] |= colour.alpha >= 128;
-    });
-    if (opaque) return false;
-    std::vector<int> greys;
-    for (int level = 0; level < 256; ++level) {
-        if (shown[level]) greys.push_back(level);
+constexpr int dark = 32, half = 128, light = 224;
+
+struct Survey {
+    std::array<int64_t, 256> greys{};  // of the pixels that are at least half opaque
+    int64_t coloured = 0, rim = 0;     // a corner counts twice on the rim
+    bool blank = true;
+
+    explicit Survey(const tsubu_pixels& mask) {
+        const auto [width, height] = mask.size;
+        int64_t index = 0;
+        for_each_colour(mask, [&](Colour colour) {
+            const int64_t x = index % width, y = index++ / width;
+            blank &= !colour.alpha;
+            if (colour.alpha < half) return;
+            ++greys[colour.grey()];
+            coloured += std::max(std::abs(colour.red - colour.green), std::abs(colour.green - colour.blue)) >= dark;
+            rim += (x == 0) + (x == width - 1) + (y == 0) + (y == height - 1);
+        });
     }
-    const auto black = [](int level) { return level < 32; };
-    if (std::ranges::all_of(greys, black)) return true;
-    if (std::ranges::all_of(greys, [&](int level) { return black(level) || level >= 224; })) return false;
-    if (greys.back() - greys.front() < 8) {
-        fail(TSUBU_ERROR_REQUEST,
-             "the mask is one colour on transparency, which could mean either part; paint it in white");
+
+    int64_t count(int first, int end) const { return std::reduce(greys.begin() + first, greys.begin() + end); }
+};
+
+enum class Kind { white_on_black, strokes, holes };
+
+// Where two readings are plausible, the mask is refused. A sheet with holes reaches the rim, and strokes mostly don't.
+Kind kind_of(const tsubu_pixels& mask) {
+    const auto refuse = [](const char* problem) {
+        fail(TSUBU_ERROR_REQUEST, "the mask ", problem, "; paint what should change in white, on black");
+    };
+    const Survey survey(mask);
+    const int64_t solid = survey.count(0, 256);
+    if (solid == int64_t{mask.size.width} * mask.size.height) {
+        if (double(survey.coloured) / solid > 0.05) refuse("is in colour, like a picture");
+        return Kind::white_on_black;
     }
-    return true;
+    if (survey.blank) return Kind::holes;
+    if (!solid) refuse("has only strokes that are more than half transparent");
+    int lowest = 0, highest = 255;
+    while (!survey.greys[lowest]) ++lowest;
+    while (!survey.greys[highest]) --highest;
+    const double rim = survey.rim / (2.0 * (mask.size.width + mask.size.height));
+    if (lowest >= half && rim <= 0.9) return Kind::strokes;
+    if (highest < dark && rim >= 0.1) return Kind::holes;
+    const bool is_a_picture = highest - lowest >= 8 && survey.count(dark, light) >= 0.1 * solid;
+    if (!is_a_picture) refuse("could mean its transparent part or its painted one");
+    return Kind::holes;
 }
 
 // Grey levels, where white means repaint.
 Raster repainted(const tsubu_pixels& mask) {
-    const bool holes = has_holes(mask);
+    const Kind kind = kind_of(mask);
     Raster grey(mask.size, 1);
     uint8_t* out = grey.levels.data();
-    for_each_colour(mask, [&](Colour colour) { *out++ = holes ? 255 - colour.alpha : colour.over(colour.grey(), 0); });
+    for_each_colour(mask, [&](Colour colour) {
+        const int ceiling = kind == Kind::strokes ? colour.alpha : 255;
+        *out++ = uint8_t(kind == Kind::holes ? 255 - colour.alpha : std::min(colour.grey(), ceiling));
+    });
     return grey;
 }
 
@@ -75,12 +106,16 @@ Raster fitted(const Raster& picture, tsubu_size size) {
     return resized(picture, {float(left), float(top), float(left + wide), float(top + tall)}, size, Filter::lanczos);
 }
 
-// Stretched over the picture and cropped with it. One of the result's size is taken to be drawn on a result.
+// Stretched over the picture and cropped with it. One of the result's size was drawn on a result.
 Raster laid_over(const Raster& mask, tsubu_size picture, tsubu_size size) {
-    if (same(mask.size, size)) return mask;
     const double scale = std::max(double(size.width) / picture.width, double(size.height) / picture.height);
     const auto margin = [&](int32_t own, int32_t whole) { return std::max(0.0, 1 - own / (scale * whole)) / 2; };
     const double across = margin(size.width, picture.width), down = margin(size.height, picture.height);
+    if (same(mask.size, size)) {
+        if (across + down <= 0.05) return mask;
+        fail(TSUBU_ERROR_REQUEST, "the mask has the result's size, and the image another shape, so it could lie over ",
+             "either; give it the image's size, or crop the image first");
+    }
     const auto [width, height] = mask.size;
     const Box box{float(across * width), float(down * height), float((1 - across) * width), float((1 - down) * height)};
     return resized(mask, box, size, Filter::bilinear);
@@ -121,6 +156,9 @@ void check_pixels(const tsubu_pixels& pixels, const char* name) {
     if (int64_t{width} * height > TSUBU_MAX_PIXELS) {
         fail(TSUBU_ERROR_REQUEST, name, " is past the limit of ", TSUBU_MAX_PIXELS / 1'000'000,
              " megapixels; scale it down");
+    }
+    if (std::max(width, height) > 65535) {
+        fail(TSUBU_ERROR_REQUEST, name, " has a side past the limit of 65535 pixels; crop it");
     }
     if (pixels.channels < 1 || pixels.channels > 4) {
         fail(TSUBU_ERROR_REQUEST, name, " has ", pixels.channels,

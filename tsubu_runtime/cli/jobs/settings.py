@@ -1,11 +1,8 @@
 """What a picture is made from, in the words of the command and of job files."""
 
-import contextlib
 import functools
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from PIL import ExifTags, Image
 
 from tsubu_runtime.bundle.manifest import Size
 from tsubu_runtime.errors import RequestError
@@ -56,9 +53,4 @@ def size_of_picture(path: Path, argument: str) -> Size:
     """Once it is upright. Only its header is read, and checked."""
     if path.is_fifo():
         raise RequestError(f"{path} is a pipe, which can be read only once; save the picture as a file", argument)
-    width, height = pictures.check(path, argument)
-    with contextlib.suppress(Exception), Image.open(path) as image:  # decoding will name what is wrong with it
-        # The base class doesn't decode a PNG to look further. Pillow gives a TIFF's size upright already.
-        if image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
-            return height, width
-    return width, height
+    return pictures.check(path, argument)
