@@ -93,7 +93,8 @@ PICTURES = {
 @pytest.mark.parametrize("name", PICTURES)
 def test_a_picture_is_read_as_it_looks(name):
     source, wanted, levels = PICTURES[name]
-    assert np.abs(edit(source).pixels - np.asarray(wanted.convert("RGB"), int)).max() <= levels
+    for given in (source, pictures.read(source)):
+        assert np.abs(edit(given).pixels - np.asarray(wanted.convert("RGB"), int)).max() <= levels
 
 
 HOLE = ImageOps.invert(MASK)

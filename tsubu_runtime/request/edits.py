@@ -45,6 +45,10 @@ class Edit:
         return holds(self.pixels, np.uint8, *size[::-1], 3) and mask_fits and _is_strength(self.strength)
 
 
+def default_strength(masked: bool) -> float:
+    return 1.0 if masked else 0.75
+
+
 def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
     """The nearest in shape, so that little is cropped. Among equals, the nearest in scale."""
 
@@ -82,7 +86,7 @@ def _for_each(argument: str, value: Any, prompts: int) -> list[Any]:
 
 
 def _edit(image: Any, mask_image: Any, strength: Any, buckets: Sequence[Size]) -> Edit:
-    strength = float(strength or (0.75 if mask_image is None else 1))
+    strength = float(strength or default_strength(masked=mask_image is not None))
     picture = pictures.flattened(pictures.read(image, "image"))
     size = nearest_bucket(picture.size, buckets)
     pixels = np.asarray(ImageOps.fit(picture, size, Image.Resampling.LANCZOS))

@@ -49,6 +49,7 @@ def read(source: Any, argument: str = "image") -> Image.Image:
             upright = _shallow(upright, argument)
         alpha = upright.convert("RGBA").getchannel("A") if upright.has_transparency_data else None
         colours = _in_srgb(upright, profile)
+        colours.info = {}  # its orientation and its profile are spent
         if alpha and alpha.getextrema() != (255, 255):
             colours.putalpha(alpha)
         return colours

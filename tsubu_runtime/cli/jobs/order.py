@@ -11,7 +11,7 @@ from tsubu_runtime.cli.jobs.rows import COLUMNS, Row
 from tsubu_runtime.cli.jobs.settings import Settings, size_of_picture
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.process.paths import expand_home
-from tsubu_runtime.request.edits import nearest_bucket
+from tsubu_runtime.request.edits import default_strength, nearest_bucket
 
 _SETTINGS = [column for column in COLUMNS if column in Settings._fields]
 
@@ -62,7 +62,7 @@ class Order:
             shape = size_of_picture(merged["image"], "image")
             merged["size"] = merged["size"] or nearest_bucket(shape, self._buckets)
             if merged["strength"] is None:
-                merged["strength"] = 1.0 if merged["mask"] else 0.75
+                merged["strength"] = default_strength(masked=bool(merged["mask"]))
         return Settings(**merged)
 
     def pictures(self) -> Iterator[Picture]:
