@@ -93,7 +93,7 @@ PICTURES = {
 @pytest.mark.parametrize("name", PICTURES)
 def test_a_picture_is_read_as_it_looks(name):
     source, wanted, levels = PICTURES[name]
-    for given in (source, pictures.read(source)):
+    for given in (source, pictures.read(source[0] if name.startswith("floats") else source)):
         assert np.abs(edit(given).pixels - np.asarray(wanted.convert("RGB"), int)).max() <= levels
 
 

@@ -1,5 +1,6 @@
 """Which targets of the published bundle go on in a new build's, and what is lost."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from tsubu_runtime.bundle.manifest import BACKENDS, File, Manifest, Target
 Holds = Callable[[str, File], bool]
 """Whether the folder has that file, undamaged."""
 _UNCOVERED = "its engines don't cover the new buckets and limits"
+
+
+logger = logging.getLogger("tsubu")
 
 
 def fastest_first(targets: Iterable[Target]) -> tuple[Target, ...]:
@@ -28,6 +32,11 @@ def merge(old: Manifest, new: Manifest, holds: Holds, replace: bool) -> tuple[Ma
     files |= {name: file for name, file in new.files.items() if name not in given_way}
     kept = [target for target in usable if not target.spare and not _has_a_successor(target, new)]
     tolerance = min(old.tolerance, new.tolerance) if kept else new.tolerance  # or a kept target would lose accuracy
+    if tolerance < new.tolerance:
+        logger.warning(
+            "the default tolerance stays at %g for the kept %s; these weights allow %g, which --replace would give",
+            *(tolerance, kept[0].label, new.tolerance),
+        )
     merged = new.model_copy(update={"targets": targets, "tolerance": tolerance, "files": dict(sorted(files.items()))})
     return merged, _losses(old, merged, obstacles)
 

@@ -47,6 +47,7 @@ def build(
         state = f"verified on {target.verified_on[0]}" if target.verified_on else "unverified until its first load"
         typer.echo(f"{out}: {manifest.model.name} for {target.label}, {len(manifest.buckets)} buckets, {state}")
     typer.echo(_summary(manifest.model.proof or {}, tuned=bool(release.weights or release.loras)))
+    typer.echo(f"Error control's default tolerance is {manifest.tolerance:g}")
     typer.echo(f'Run it with: tsubu-run "your prompt" --engines {shlex.quote(str(out))}')
 
 

@@ -61,6 +61,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "proof": manifest.model.proof or {"status": "none", "reason": "an earlier tsubu built this bundle"},
         "buckets": [f"{bucket.width}x{bucket.height}" for bucket in manifest.buckets],
         "samplers": list(manifest.samplers),
+        "tolerance": manifest.tolerance,
         "limits": manifest.limits.model_dump(),
         "targets": [_describe_target(target, manifest) for target in manifest.targets],
         "skipped": list(manifest.skipped),
