@@ -1,6 +1,7 @@
 """Bundles of a user's own weights: their names, what they share with their siblings, and `compare`."""
 
 import json
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +16,16 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from tests.helpers import QUICK, release_arguments, stage_files
-from tsubu_export.bundling import parts, provenance, relatives, titles
+from tsubu_export.bundling import parts, provenance, titles
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.cli.app import app
 from tsubu_export.comparison.sheet import Sheet
 from tsubu_export.errors import BuildError, ReleaseError
 from tsubu_export.release import ReleaseOptions
+from tsubu_export.verify import tolerance
 from tsubu_runtime import BundleError, Pipeline, RequestError
 from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.remedies import build_here
 
 NAME = 'Füchse, "v2": 狐'
 
@@ -55,6 +58,11 @@ def family(tiny_release, tiny_bundle, lora, tmp_path_factory):
 @pytest.fixture
 def options(tiny_release):
     return BuildOptions(tiny_release, Path(), backend="openvino", max_batch=4)
+
+
+def test_a_remedy_names_the_model_and_its_adapter(family):
+    remedy = build_here(family[1], Bundle(family[1]).manifest, "cpu")
+    assert f"--model small --name {shlex.quote(NAME)} " in remedy and "--lora fox.safetensors:0.5 " in remedy
 
 
 def test_an_adapter_redoes_only_the_dits_parts_and_shares_the_rest(family, tiny_bundle):
@@ -132,7 +140,7 @@ def test_no_bundle_suffers_silently_from_its_siblings_fate(bundle_copy, options,
 @pytest.mark.parametrize(("error", "wanted"), [(0.4, 0.01), (0.6, "searched")])
 def test_a_relatives_tolerance_is_taken_only_if_it_holds(models, tiny_bundle, monkeypatch, error, wanted):
     """BF16 moves the picture by 1."""
-    monkeypatch.setattr(relatives, "_sample", lambda *way: torch.tensor(1.0 if way[-1] else error * bool(way[-2])))
+    monkeypatch.setattr(tolerance, "_sample", lambda *way: torch.tensor(1.0 if way[-1] else error * bool(way[-2])))
     monkeypatch.setattr(parts, "choose_tolerance", lambda *_: "searched")
     assert parts._write_tolerance(models, (128, 128), [Path("absent"), tiny_bundle], print, Path()) == wanted
     assert parts._write_tolerance(models, (160, 96), [tiny_bundle], print, Path()) == "searched"

@@ -93,8 +93,8 @@ PICTURES = {
 @pytest.mark.parametrize("name", PICTURES)
 def test_a_picture_is_read_as_it_looks(name):
     source, wanted, levels = PICTURES[name]
-    for given in (source, pictures.read(source[0] if name.startswith("floats") else source)):
-        assert np.abs(edit(given).pixels - np.asarray(wanted.convert("RGB"), int)).max() <= levels
+    for each in (source, pictures.read(source[0] if name.startswith("floats") else source)):
+        assert np.abs(edit(each).pixels - np.asarray(wanted.convert("RGB"), int)).max() <= levels
 
 
 HOLE = ImageOps.invert(MASK)

@@ -12,7 +12,7 @@ from tsubu_export import graphs
 from tsubu_export.bundling import engines, provenance, tables
 from tsubu_export.bundling.keeping import fastest_first
 from tsubu_export.bundling.receipts import Part
-from tsubu_export.bundling.relatives import tolerance_holds, tolerance_of_relatives
+from tsubu_export.bundling.relatives import tolerance_of_relatives
 from tsubu_export.bundling.store import Report, Store
 from tsubu_export.bundling.targets import Choice
 from tsubu_export.bundling.weights import save_with_weights
@@ -23,7 +23,7 @@ from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
 from tsubu_export.release.files import file_digest
 from tsubu_export.verify.cases import Network
-from tsubu_export.verify.tolerance import choose_tolerance
+from tsubu_export.verify.tolerance import choose_tolerance, tolerance_holds
 from tsubu_runtime import __version__
 from tsubu_runtime.bundle.contract import Stage
 from tsubu_runtime.bundle.manifest import File, Limits, Manifest, Model, Size, StageFiles, Target, Toolchain

@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from tsubu_export.reference.models import Models
 from tsubu_export.release import Release
-from tsubu_export.verify.tolerance import MOST_ERROR, TOLERANCES, _sample
+from tsubu_export.verify.tolerance import TOLERANCES
 from tsubu_runtime.bundle.manifest import Size
 from tsubu_runtime.bundle.manifest_file import read_manifest
 from tsubu_runtime.errors import BundleError
@@ -23,9 +22,3 @@ def tolerance_of_relatives(folders: Iterable[Path], release: Release, size: Size
             if kin == (release.options.model, release.digests["encoder"], size) and manifest.tolerance in TOLERANCES:
                 found.append(manifest.tolerance)
     return max(found, default=None)
-
-
-def tolerance_holds(models: Models, size: Size, tolerance: float) -> bool:
-    """By the search's own limit, on one picture instead of the median of three."""
-    exact, skipping, rounded = (_sample(models, size, 0, *way) for way in ((0, False), (tolerance, False), (0, True)))
-    return bool((skipping - exact).norm() <= MOST_ERROR * (rounded - exact).norm())

@@ -49,6 +49,12 @@ def choose_tolerance(models: Models, size: Size, report: Callable[[str], None] =
     return 0.0
 
 
+def tolerance_holds(models: Models, size: Size, tolerance: float) -> bool:
+    """By the search's own limit, on one picture instead of the median of three."""
+    exact, skipping, rounded = (_sample(models, size, 0, *way) for way in ((0, False), (tolerance, False), (0, True)))
+    return bool((skipping - exact).norm() <= MOST_ERROR * (rounded - exact).norm())
+
+
 @torch.no_grad()
 def _sample(models: Models, size: Size, picture: int, tolerance: float, bf16: bool) -> Tensor:
     dit, (hidden, valid) = models.dit, recipe.encode_prompts(models, [_PROMPTS[picture], ""], bf16=False)

@@ -35,15 +35,18 @@ def add_here(folder: Path, manifest: Manifest, backend: str) -> str:
 
 def _command(manifest: Manifest, backend: str, out: str) -> str:
     model = manifest.model
-    words = ["--model", model.name]
+    family = str(model.source.get("model", model.name))
+    words = ["--model", family, *(["--name", model.name] if model.name != family else [])]
     # The bundle doesn't know the builder's folders and files, so those are for the user to fill in.
     local = [place for place in ("source", "vae") if place in str(model.source.get("local"))]
     source = model.source | {place: f"{place.upper()}_FOLDER" for place in local}
     if isinstance(source.get("key_map"), dict):
         source["key_map"] = "KEY_MAP_FILE"
-    for option in ("source", "revision", "snapshot", "vae", "vae_revision", "key_map"):
+    for option in ("source", "revision", "snapshot", "vae", "vae_revision", "key_map", "weights", "trained_on"):
         if value := source.get(option):
             words += [f"--{option.replace('_', '-')}", str(value)]
+    if isinstance(loras := source.get("loras"), list):
+        words += [word for lora in loras for word in ("--lora", str(lora))]
     flags = ("allow_missing_hashes", "allow_untrained", "allow_unproven")
     words += [f"--{flag.replace('_', '-')}" for flag in flags if source.get(flag)]
     if model.source.get("buckets"):

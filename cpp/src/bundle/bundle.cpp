@@ -97,7 +97,7 @@ bool Bundle::has_files(const Target& target) const {
 
 std::string Bundle::build_here(std::string_view backend) const {
     const auto out = concat((folder / "").lexically_normal().parent_path().string(), '-', backend);
-    return concat("Rebuild it on this machine with `tsubu-export build --model ", shell_word(manifest.model_name),
+    return concat("Rebuild it on this machine with `tsubu-export build --model ", shell_word(manifest.model_option),
                   " --backend ", backend, " --out ", shell_word(out), "` and the other options that made it");
 }
 

@@ -36,6 +36,9 @@ public:
         Manifest found;
         found.files = files_;
         found.model_name = root["model"]["name"].text();
+        const Json model = root["model"];
+        const bool says = model.has("source") && model["source"].has("model") && model["source"]["model"].is_text();
+        found.model_option = says ? model["source"]["model"].text() : found.model_name;
         found.model_hash = root["model"]["hash"].text();
         found.snapshot = root["model"]["snapshot"].integer(INT64_MIN, INT64_MAX);
         found.contract = contract_;

@@ -82,6 +82,7 @@ struct StoredCall {
 
 struct Manifest {
     std::string model_name, model_hash, tokenizer;
+    std::string model_option;  // `--model` of its build; tuned weights have another name
     std::string checksum;  // of its file
     int64_t snapshot;
     Limits limits;
