@@ -52,6 +52,25 @@ def test_every_spelling_gives_the_clean_files_rows(tmp_path, name, text):
     assert read(tmp_path, name, text) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "prompt,seed\na,1\nprompt,seed,size\nc,3,128x128\n", "row 3: it has other headings than row 1"),
+        ("a.csv", "prompt,label\na,x\nLabel,Prompt\ny,b\n", "row 3: it has other headings"),
+        ("a.csv", "name,prompt,steps\na,fox,4\nTotal,2,4\n", "row 3: it looks like a row of totals"),
+        ("a.json", '[\n{"prompt": "a fox"}\n]\n', "is a JSON array"),
+    ],
+)
+def test_what_would_lose_or_invent_rows_is_refused(tmp_path, name, text, message):
+    with pytest.raises(RequestError, match=message):
+        read(tmp_path, name, text)
+
+
+def test_a_header_may_return_in_another_case_and_a_cell_may_say_prompt(tmp_path):
+    rows = read(tmp_path, "a.csv", "prompt,kind\na,prompt\nPROMPT,Kind\nb,x\n")
+    assert [row.prompt for row in rows] == ["a", "b"]
+
+
 def test_one_column_needs_no_quotes_for_any_delimiter(tmp_path):
     rows = read(tmp_path, "a.csv", 'prompt\na fox, red; small\n"a ""big"", blue whale"\n')
     assert [row.prompt for row in rows] == ["a fox, red; small", 'a "big", blue whale']

@@ -174,6 +174,14 @@ def test_killed_three_times_it_ends_with_the_bytes_of_one_run(run, tiny_bundle):
     assert contents("outputs") == contents("unbroken") and len(contents("outputs")) == 91
 
 
+def test_an_empty_record_takes_over_no_run_and_a_retouched_file_stays(run):
+    job = write_job(3)
+    first, *_ = map(Path, run(*job))
+    first.write_bytes(retouched := first.read_bytes() + bytes(8192))
+    Path("outputs/record-2.jsonl").touch()
+    assert run(*job, "--resume") == [] and first.read_bytes() == retouched
+
+
 def test_whatever_a_power_cut_leaves_is_completed(run):
     job = write_job(7)
     run(*job, "--seed", 3, "-o", "whole")

@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-from tests.helpers import QUICK, release_arguments, stage_files
+from tests.helpers import QUICK, edit_manifest, release_arguments, stage_files
 from tsubu_export.bundling import parts, provenance, titles
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.cli.app import app
@@ -58,6 +58,21 @@ def family(tiny_release, tiny_bundle, lora, tmp_path_factory):
 @pytest.fixture
 def options(tiny_release):
     return BuildOptions(tiny_release, Path(), backend="openvino", max_batch=4)
+
+
+def test_another_file_of_the_same_name_replaces_no_bundle(tiny_release, tiny_bundle, options, lora, tmp_path):
+    out = shutil.copytree(tiny_bundle, tmp_path / "out")
+    edit_manifest(out, lambda manifest: manifest["model"].update(name="small+fox", hash="0" * 10))
+    edit_manifest(out, lambda manifest: manifest["model"]["digests"].update(adapters="another run's"))
+    with pytest.raises(BuildError, match="holds other files of the same names; give these a --name"):
+        build(replace(options, release=replace(tiny_release, loras=lora), out=out))
+
+
+def test_an_empty_path_is_refused_and_the_home_folder_names_nothing():
+    for empty in ({"weights": ""}, {"loras": ("",)}):
+        with pytest.raises(ReleaseError, match="one is empty"):
+            ReleaseOptions(**empty)
+    assert titles.title(ReleaseOptions(weights="~/tunes/../model.safetensors"), None) == "small+model"
 
 
 def test_a_remedy_names_the_model_and_its_adapter(family):

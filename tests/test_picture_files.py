@@ -176,12 +176,15 @@ def test_a_file_past_the_limit_is_refused_by_its_size(tmp_path):
 
 DISC = Image.new("L", MASK.size)
 ImageDraw.Draw(DISC).ellipse((50, 20, 110, 80), 255)
+LOWER = Image.fromarray(np.indices((96, 160))[0] >= 30).convert("L")
 EITHER = "could mean its transparent part or its painted one"
 UNCLEAR = {
     "red strokes": (with_alpha(Image.new("RGB", MASK.size, "red"), MASK), EITHER),
     "black strokes": (with_alpha(Image.new("L", MASK.size), DISC), EITHER),
     "a hole in white": (with_alpha(Image.new("L", MASK.size, 255), ImageOps.invert(DISC)), EITHER),
     "black and white, with a hole": (with_alpha(DISC.filter(ImageFilter.GaussianBlur(1)), HOLE), EITHER),
+    "strokes in many colours": (with_alpha(CLEAN, DISC), EITHER),
+    "a pale picture, partly erased": (with_alpha(GREY.point(lambda level: 150 + level // 3), LOWER), EITHER),
     "faint strokes": (with_alpha(DISC, DISC.point(lambda level: level * 2 // 5)), "more than half transparent"),
     "the picture itself": (CLEAN, "is in colour"),
 }
@@ -201,6 +204,14 @@ def test_a_mask_that_fits_the_result_but_not_the_image_is_refused():
 
 def test_each_picture_of_a_list_has_its_own_default_strength():
     assert [made.strength for made in make_edits(CLEAN, [MASK, None], None, 2, BUCKETS)] == [1, 0.75]
+
+
+def test_the_header_check_finds_exif_behind_a_pngs_pixels():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data, chunk = saved(CLEAN), b"eXIf" + exif.tobytes()[6:]
+    late = data[:-12] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + data[-12:]
+    assert pictures.check(late) == pictures.read(late).size == (96, 160)
 
 
 def test_damaged_exif_spoils_nothing():

@@ -3,6 +3,7 @@
 import copy as copying
 import json
 import re
+import shutil
 
 import peft
 import pytest
@@ -156,6 +157,14 @@ def test_pefts_other_kinds_are_named(copy, models, tmp_path, config, options, ki
     train(models.dit, tmp_path / "other", config, target_modules=["query"], **options)
     with pytest.raises(ReleaseError, match=f"holds {kind} .*--weights"):
         copy.open(loras=(str(tmp_path / "other"),))
+
+
+def test_a_folders_configuration_is_not_applied_to_another_file_in_it(copy, adapter, tmp_path):
+    folder = shutil.copytree(adapter[0], tmp_path / "run")
+    other = shutil.copy(folder / "adapter_model.safetensors", folder / "other.safetensors")
+    with pytest.raises(ReleaseError, match="doesn't say its alpha"):
+        copy.open(loras=other)
+    same(state(copy.open(loras=f"{other}:1.5")), adapter[1])
 
 
 def test_mistaken_options_are_explained(copy, adapter, tmp_path):

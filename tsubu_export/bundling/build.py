@@ -51,6 +51,9 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
     sizes = _sizes(release, options.release.buckets)
     with Store.open(out, report) as store:
         _keep_another_model(store, name, options.replace)  # a build may have finished there meanwhile
+        chosen_name, old = options.name or options.replace, store.published()
+        if not chosen_name and old and provenance.is_of_other_files(old.model, release):
+            raise BuildError(f"{out} holds other files of the same names; give these a --name, or pass --replace")
         store.siblings = siblings(out, release.digests["dit"])
         parts = Parts(store, release, sizes, limits, report)
         for chosen in earlier:

@@ -21,6 +21,7 @@ from tsubu_export.release.reading import Reading
 from tsubu_export.release.sources import DEMO_RELEASE, GIVEN_VAE
 from tsubu_export.release.tuning import TUNED_PARTS
 from tsubu_runtime.bundle.folder import Bundle
+from tsubu_runtime.bundle.manifest import Model
 from tsubu_runtime.errors import BundleError
 
 _PLACES = {"source": "revision", "vae": "vae_revision"}
@@ -44,6 +45,16 @@ def remember(release: Release) -> None:
         note = _note(release.model_hash)
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps(_folders(release) | _own_files(release)))
+
+
+def is_of_other_files(model: Model, release: Release) -> bool:
+    """Whether a bundle has other weights or adapters than the release, and not just earlier ones of the same paths."""
+    if all(model.digests.get(part) == release.digests.get(part) for part in TUNED_PARTS):
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        noted, own = json.loads(_note(model.hash).read_bytes()), to_jsonable_python(_own_files(release))
+        return any(noted.get(option) != own.get(option) for option in _OWN_FILES)
+    return True
 
 
 def save_reading(path: Path, reading: Reading) -> None:

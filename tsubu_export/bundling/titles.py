@@ -1,5 +1,6 @@
 """What a bundle calls its model in PNGs and on a server, and the folder that it gets by default."""
 
+import os
 import re
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def _folder_name(name: str) -> str:
 
 def _short(option: str) -> str:
     place, scale = split_scale(option)
-    place = place.absolute()
+    place = Path(os.path.normpath(place.absolute()))
     stem = place.name.removesuffix(".safetensors")
-    return (place.parent.name if stem in _USUAL_FILES else stem) + ("" if scale in (None, 1) else f"@{scale:g}")
+    by_folder = stem in _USUAL_FILES and place.parent != Path.home()  # whose name is the user's
+    return (place.parent.name if by_folder else stem) + ("" if scale in (None, 1) else f"@{scale:g}")

@@ -31,7 +31,8 @@ class Comparison:
         file.warn_of_headings()
         order = Order(bundles[0].manifest, settings, 1, file)
         pictures = _pictures(order)
-        self._bundles, self._jobs = bundles, [_plan(bundle, order, pictures) for bundle in bundles]
+        tolerance = min(bundle.manifest.tolerance for bundle in bundles)
+        self._bundles, self._jobs = bundles, [_plan(bundle, order, pictures, tolerance) for bundle in bundles]
         for row, job in zip(rows, self._jobs[0], strict=True):
             if job.prompt.dropped:
                 logger.warning("%s: the prompt is truncated to %d tokens", file.place(row.number), MAX_TOKENS - 1)
@@ -65,12 +66,11 @@ def _pictures(order: Order) -> list[Picture]:
     return list(order.pictures())
 
 
-def _plan(bundle: Bundle, order: Order, pictures: list[Picture]) -> list[Job]:
-    """Each bundle has its own default tolerance."""
+def _plan(bundle: Bundle, order: Order, pictures: list[Picture], tolerance: float) -> list[Job]:
     plan, jobs = Planner(bundle), list[Job]()
     for picture in pictures:
         with _placing(f"{order.place(picture.row)}with {bundle.name}: "):
-            jobs += plan(**picture.settings._replace(tolerance=None).arguments())
+            jobs += plan(**picture.settings._replace(tolerance=tolerance).arguments())
     return jobs
 
 

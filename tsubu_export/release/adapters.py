@@ -11,10 +11,9 @@ from torch import Tensor
 from tsubu_export.errors import ReleaseError
 from tsubu_export.release import files
 from tsubu_export.release.options import TrainedOn
-from tsubu_export.release.peft_config import CONFIG, MERGE_IT_YOURSELF, PeftConfig, read_config
+from tsubu_export.release.peft_config import CONFIG, MERGE_IT_YOURSELF, PEFT_WEIGHTS, PeftConfig, read_config
 from tsubu_runtime.process.paths import expand_home
 
-PEFT_WEIGHTS = "adapter_model.safetensors"
 _PIECES = {
     "down": re.compile(r"(.+)\.lora[._](?:A|down)(?:\.[^.]+)?\.weight"),  # PEFT's state dict names the adapter
     "up": re.compile(r"(.+)\.lora[._](?:B|up)(?:\.[^.]+)?\.weight"),
@@ -80,6 +79,7 @@ def split_scale(option: str) -> tuple[Path, float | None]:
 def read_adapter(option: str) -> Adapter:
     place, given = split_scale(option)
     path, scale = files.own_tensor_file(place, "--lora", PEFT_WEIGHTS), 1.0 if given is None else given
+    content = files.file_digest(path)
     with files.open_tensors(path, files.OWN_TENSORS) as file:
         names, metadata = file.offset_keys(), file.metadata() or {}
         for kind, pattern in _OTHER_KINDS.items():
@@ -103,12 +103,14 @@ def read_adapter(option: str) -> Adapter:
         files.check_values(tensors, "adapter", path)
         tensors = {name: tensor.float().clone() for name, tensor in tensors.items()}  # not mapped: training may go on
 
+    if files.file_digest(path) != content:
+        raise ReleaseError(f"{path} changed while it was read. Use a file that training no longer writes.")
     updates: dict[str, Update] = {}
     for module, pieces in modules.items():
         updates |= _updates(module, {piece: tensors[name] for piece, name in pieces.items()}, config, scale, path)
     trained_on = config.trained_on if config else None
     scales = {name: update.scale for name, update in updates.items()}
-    digest = files.digest_of(files.file_digest(path), scale, scales, trained_on)
+    digest = files.digest_of(content, scale, scales, trained_on)
     return Adapter(path, scale, digest, trained_on, updates, {name: tensors[name] for name in others})
 
 

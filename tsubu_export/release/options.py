@@ -1,8 +1,11 @@
 """What the user says about which release to open."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+from tsubu_export.errors import ReleaseError
 
 MODELS = ("small", "base", "demo")
 
@@ -26,3 +29,10 @@ class ReleaseOptions:
     weights: str | None = None  # a file that stands in for the snapshot's DiT
     loras: tuple[str, ...] = ()  # each is FILE|DIR[:SCALE]
     trained_on: TrainedOn | None = None  # for those whose names fit both models
+
+    def __post_init__(self) -> None:
+        loras = [self.loras] if isinstance(self.loras, str | os.PathLike) else self.loras
+        object.__setattr__(self, "loras", tuple(map(os.fspath, loras)))
+        object.__setattr__(self, "weights", self.weights and os.fspath(self.weights))
+        if "" in (self.weights, *self.loras):  # it would name the working folder
+            raise ReleaseError("--weights and --lora need a path, and one is empty; check the shell's variables")

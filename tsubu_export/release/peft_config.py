@@ -14,8 +14,10 @@ from tsubu_export.release import files
 from tsubu_export.release.options import TrainedOn
 
 CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
 MERGE_IT_YOURSELF = "Merge it with the library that trained it, and pass the result as --weights."
 
+_WRAPPER = re.compile(r"^((module|_orig_mod|base_model\.model)\.)*((transformer|unet|diffusion_model)\.)?|_orig_mod\.")
 _HARMLESS = {"use_rslora", "eva_config", "runtime_config"}
 _VARIANT = re.compile(r"use_.+|.+_config|alora_invocation_tokens|layer_replication|target_parameters|trainable_token.+")
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -54,7 +56,7 @@ class PeftConfig(BaseModel):
 
 def _for_module(patterns: dict[re.Pattern[str], Any] | None, module: str, default: float) -> float:
     """As in PEFT, the first pattern that matches the end of the name, from its start or from a dot."""
-    name = re.sub(r"^(base_model\.model|transformer|unet|diffusion_model)\.", "", module)
+    name = _WRAPPER.sub("", module)
     starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
     fitting = (value for key, value in (patterns or {}).items() if any(key.fullmatch(name, at) for at in starts))
     return next(fitting, default)
@@ -67,7 +69,7 @@ def read_config(weights: Path, metadata: dict[str, str]) -> PeftConfig | None:
         with files.reading(weights, "has a lora_adapter_metadata that is not valid JSON", "Save it again."):
             settings = dict(json.loads(embedded))
         settings = {key.rpartition(".")[2]: value for key, value in settings.items()}
-    elif (place := weights.with_name(CONFIG)).exists():
+    elif (place := weights.with_name(CONFIG)).exists() and not _is_anothers(weights):
         settings = files.read_object(place, files.OWN_FILE)
     else:
         return None
@@ -77,6 +79,11 @@ def read_config(weights: Path, metadata: dict[str, str]) -> PeftConfig | None:
     except ValidationError as error:
         first = error.errors()[0]
         raise ReleaseError(f"{place} has no usable {first['loc'][0]}: {first['msg']}. {files.OWN_FILE}") from None
+
+
+def _is_anothers(weights: Path) -> bool:
+    """A folder's configuration belongs to PEFT's own file, where that is there."""
+    return weights.name != PEFT_WEIGHTS and weights.with_name(PEFT_WEIGHTS).exists()
 
 
 def _refuse_other_kinds(settings: dict[str, Any], place: Path) -> None:

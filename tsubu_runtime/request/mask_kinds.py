@@ -34,14 +34,12 @@ def repainted(mask: Image.Image) -> Image.Image:
             raise _unclear("has only strokes that are more than half transparent")
         return transparent
     shown, rim = np.flatnonzero(counts), _share_of_the_border(solid)
-    if shown[0] >= _HALF and rim <= 0.9:
-        return ImageChops.darker(grey, alpha)
-    if shown[-1] < _DARK and rim >= 0.1:
-        return transparent
     is_a_picture = np.ptp(shown) >= 8 and counts[_DARK:_LIGHT].sum() >= 0.1 * counts.sum()
-    if not is_a_picture:
+    as_strokes = shown[0] >= _HALF and rim <= 0.9
+    as_a_sheet = (shown[-1] < _DARK or is_a_picture) and rim >= 0.1
+    if as_strokes == as_a_sheet:
         raise _unclear("could mean its transparent part or its painted one")
-    return transparent
+    return ImageChops.darker(grey, alpha) if as_strokes else transparent
 
 
 def _coloured_share(mask: Image.Image) -> float:

@@ -4,10 +4,10 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from tsubu_runtime.errors import RequestError
 from tsubu_runtime.process.paths import expand_home
@@ -35,6 +35,8 @@ PictureLike = Image.Image | np.ndarray | str | os.PathLike[str] | bytes | Binary
 def check(source: Any, argument: str = "image") -> tuple[int, int]:
     """Refuses what a file's header can tell, without decoding it. Gives its size once it is upright."""
     with _opened(source, argument) as image:
+        if isinstance(image, PngImagePlugin.PngImageFile) and image.fp and (exif := _exif_chunk(image.fp)):
+            image.info["exif"] = exif
         sideways = image.format != "TIFF" and _orientation(image) > 4  # Pillow gives a TIFF's size upright already
         return image.size[::-1] if sideways else image.size
 
@@ -128,6 +130,17 @@ def _orientation(image: Image.Image) -> int:
     except Exception:  # its parser's have no narrower base
         return 1
     return found if found in _TURNS else 1
+
+
+def _exif_chunk(png: IO[bytes]) -> bytes | None:
+    """It may follow the pixels, where Pillow finds it only by decoding them."""
+    png.seek(8)
+    while len(head := png.read(8)) == 8 and head[4:].isalpha():
+        length = min(int.from_bytes(head[:4]), MAX_BYTES)
+        if head[4:] == b"eXIf":
+            return png.read(length)
+        png.seek(length + 4, os.SEEK_CUR)
+    return None
 
 
 def _shallow(image: Image.Image, argument: str) -> Image.Image:

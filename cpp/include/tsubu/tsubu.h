@@ -113,7 +113,7 @@ typedef struct tsubu_info {
     size_t sampler_count;
     int32_t max_batch, latent_channels;
     double tolerance; /* That of a request which gives none. */
-    bool can_edit, has_previews;
+    int32_t can_edit, has_previews; /* 0 or 1. */
 } tsubu_info;
 
 typedef struct tsubu_image {

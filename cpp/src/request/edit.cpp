@@ -77,11 +77,10 @@ Kind kind_of(const tsubu_pixels& mask) {
     while (!survey.greys[lowest]) ++lowest;
     while (!survey.greys[highest]) --highest;
     const double rim = survey.rim / (2.0 * (mask.size.width + mask.size.height));
-    if (lowest >= half && rim <= 0.9) return Kind::strokes;
-    if (highest < dark && rim >= 0.1) return Kind::holes;
     const bool is_a_picture = highest - lowest >= 8 && survey.count(dark, light) >= 0.1 * solid;
-    if (!is_a_picture) refuse("could mean its transparent part or its painted one");
-    return Kind::holes;
+    const bool as_strokes = lowest >= half && rim <= 0.9, as_a_sheet = (highest < dark || is_a_picture) && rim >= 0.1;
+    if (as_strokes == as_a_sheet) refuse("could mean its transparent part or its painted one");
+    return as_strokes ? Kind::strokes : Kind::holes;
 }
 
 // Grey levels, where white means repaint.

@@ -12,6 +12,8 @@ _HEADER_WITHIN = 50
 """Rows, so that a title and notes may come first."""
 _WHOLE_LINE = "\0"
 """A delimiter that no file has. With only one column, programs don't agree on what needs quotes."""
+_PROMPT_HEADINGS = frozenset(["prompt", "Prompt", "PROMPT"])
+_TOTALS = frozenset(["total", "totals", "grand total", "sum"])
 
 
 class Header(NamedTuple):
@@ -25,14 +27,14 @@ class Header(NamedTuple):
 
 
 def find_header(data: bytes) -> Header | None:
-    """Of the first rows with a `prompt` cell, by any delimiter, the one that names the most columns."""
+    """Of the first rows with a `prompt` cell, by any delimiter, the first that has other cells too."""
     start, found = data[: 2**16].decode(errors="ignore"), []
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
         for number, cells in enumerate(itertools.islice(rows, _HEADER_WITHIN), 1):
             if any(column_of(cell) == "prompt" for cell in cells):
                 found.append(Header(number, delimiter if len(cells) > 1 else _WHOLE_LINE, _trimmed(cells)))
-    return max(found, key=lambda header: (header.known, len(header.headings), -header.number), default=None)
+    return min(found, key=lambda header: (len(header.headings) == 1, header.number, -header.known), default=None)
 
 
 class CsvTable:
@@ -68,10 +70,11 @@ class CsvTable:
         try:
             for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
                 number += 1
+                if not _PROMPT_HEADINGS.isdisjoint(cells) and self._is_the_header(cells, number):
+                    continue
                 if len(cells) != width:
                     cells = _fitted(cells, width, number)
                 text = cells[prompt].strip()
-                # Files that were joined repeat their header.
                 if (text and text != headings[prompt]) or _trimmed(cells) not in ([], headings):
                     yield (last := (number, cells))
         except csv.Error as error:
@@ -81,8 +84,16 @@ class CsvTable:
                 problem = "a quote isn't closed at the end of its cell; put the cell in quotes, and double those inside"
             raise BadRow(number + 1, problem) from None
         number, cells = last
-        if width > 1 and cells[prompt].strip().rstrip(":").lower() in ("total", "totals", "grand total", "sum"):
+        if width > 1 and _TOTALS.intersection(cells[place].strip().rstrip(":").lower() for place in (0, prompt)):
             raise BadRow(number, "it looks like a row of totals; delete it, or if it is a prompt, move it up")
+
+    def _is_the_header(self, cells: list[str], number: int) -> bool:
+        """Files that were joined repeat it. Under other headings, the rows below would be misread."""
+        again = self._header._replace(headings=_trimmed(cells))
+        own, other = ([column_of(name) or name.lower() for name in each.headings] for each in (self._header, again))
+        if own != other and (again.known > 1 or sorted(own) == sorted(other)):
+            raise BadRow(number, f"it has other headings than row {self._header.number}; use one set throughout")
+        return own == other
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,7 +59,13 @@ class JobFile:
                 )
             with self._placing():
                 self._table = CsvTable(table, header)
+        elif re.match(rb'\s*\[\s*[{"]', table) and table.rstrip().endswith(b"]"):
+            raise RequestError(f"{self.label} is a JSON array; write one object on each line, and name it .jsonl")
         else:
+            if is_pipe and (header := find_header(table)):
+                logger.warning(
+                    "%s is read as one prompt a line; if it is CSV, start it at its line %d", self.label, header.number
+                )
             self.lines = PromptFile(path, data)
 
     def __iter__(self) -> Iterator[Row]:

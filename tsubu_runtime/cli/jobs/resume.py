@@ -44,8 +44,9 @@ class Earlier:
 
 def resume(order: Order, total: int, destination: Destination, seed_is_drawn: bool) -> tuple[Order, Record, Earlier]:
     """Takes up the folder's latest run that fits. The order that it gives has that run's seed, if it was drawn."""
-    refusals = []
-    for path in Record.find(destination):
+    refusals, paths = [], Record.find(destination)
+    # An empty record, of a run that was killed as it loaded, would fit any command.
+    for path in [path for path in paths if path.stat().st_size] or paths:
         record = Record(path, "r+b")
         try:
             return _take_up(order, total, destination, record, seed_is_drawn)
@@ -67,7 +68,8 @@ def is_half_written(path: Path) -> bool:
         with path.open("rb", buffering=0) as stream:
             start = stream.read(len(_PNG_START))
             stream.seek(max(0, stream.seek(0, os.SEEK_END) - 4096))
-            return _PNG_START.startswith(start.rstrip(b"\0")) and _PNG_END not in stream.read()
+            unfinished = _PNG_START.startswith(start.rstrip(b"\0")) and _PNG_END not in stream.read()
+        return unfinished and _PNG_END not in path.read_bytes()  # an editor may have put its own data after the end
     except OSError:
         return False
 

@@ -24,10 +24,12 @@ _OTHER_NAMES = {
     "caption": "prompt",
     "text": "prompt",
     "file_name": "name",
+    "neg_prompt": "negative_prompt",
     "negative": "negative_prompt",
     "width": "size",
     "height": "size",
     "resolution": "size",
+    "sampling_steps": "steps",
     "num_inference_steps": "steps",
     "cfg_scale": "cfg",
     "guidance": "cfg",
@@ -104,7 +106,7 @@ def column_of(heading: str) -> str | None:
 def likely_column(heading: str) -> str | None:
     """The column that a heading of no meaning may have been meant as."""
     spellings = _BY_LETTERS | {_letters(name): column for name, column in _OTHER_NAMES.items()}
-    close = difflib.get_close_matches(_letters(heading), spellings, n=1, cutoff=0.8)
+    close = difflib.get_close_matches(_letters(re.sub(r"[(\[].*", "", heading)), spellings, n=1, cutoff=0.8)
     return spellings[close[0]] if close else None
 
 
