@@ -106,7 +106,8 @@ def test_no_change_to_the_manifest_escapes_as_another_error(bundle_copy):
 
 
 def test_a_remedy_builds_the_same_model_and_replaces_nothing(bundle_copy):
-    edit_manifest(bundle_copy, lambda m: m["model"].update(name="base") or m["targets"].pop())
+    edit_manifest(bundle_copy, lambda m: [m["model"].update(name="base"), m["model"]["source"].update(model="base")])
+    edit_manifest(bundle_copy, lambda m: m["targets"].pop())
     with pytest.raises(BackendError, match=r"`tsubu-export build --model base .*--backend cpu --out \S+/bundle`"):
         Pipeline(bundle_copy, "cpu")
 

@@ -141,8 +141,14 @@ def main(bundle):
     assert_downloads(until(lambda: (item := api.generate().data[0]).url and item, 120, pause=0.5))
 
     # More slow requests than the replicas and Ray's queue hold. Some are refused, and then all leave.
-    slow = [api.ask(num_inference_steps=250, guidance_scale=2) for _ in range(130)]
-    refused = until(lambda: next((r for r in answered(slow) if r.status == 429), None))
+    slow = []
+
+    def refusal():
+        """Requests finish meanwhile, and Ray doesn't count those that it is routing, so one burst may all get in."""
+        slow.extend(api.ask(num_inference_steps=250, guidance_scale=2, tolerance=0) for _ in range(20))
+        return next((reply for reply in answered(slow) if reply.status == 429), None)
+
+    refused = until(refusal, 20, pause=0.5)
     assert refused.getheader("Retry-After") == "2"
     for connection in slow:
         connection.close()

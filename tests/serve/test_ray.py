@@ -5,6 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.serve.support import need
 
 # The new network has only a loopback, and every process ends with the first.
@@ -12,6 +14,7 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--m
 ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
+@pytest.mark.thorough
 def test_two_replicas_serve_through_the_loss_of_one(tiny_bundle):
     works = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
     need(works, "this needs `unshare`, `ip` and the right to make namespaces")
