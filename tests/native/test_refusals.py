@@ -130,7 +130,8 @@ def test_tables_that_do_not_fit(driver, copy, place, value, words):
 
 
 def test_the_remedy_builds_the_same_model_and_replaces_nothing(driver, copy):
-    copy.set("model.name", "base")
+    copy.set("model.name", "tuned")
+    copy.set("model.source.model", "base")
     copy.manifest["targets"].remove(copy.cpu)
     command = f"`tsubu-export build --model base .*--backend cpu --out {re.escape(str(copy.folder))}(-cpu)?`"
     assert_both_refuse(driver, copy.save(), BackendError, command)
