@@ -206,6 +206,7 @@ def test_inspect_describes_a_bundle_and_a_release(tiny_bundle, tiny_release):
     )
 
 
+@pytest.mark.thorough
 def test_bench_measures_the_same_pictures_as_the_reference(tiny_bundle):
     options = ["--steps=3", "--rounds=2", "--batch=2", "--negative", "--json"]
     result = command("tsubu-export", "bench", tiny_bundle, *options)

@@ -41,6 +41,7 @@ def test_an_installed_copy_builds_and_runs_the_demo(origin, wheel, tmp_path):
     assert ", Model: demo, " in Image.open(tmp_path / saved).text["parameters"]
 
 
+@pytest.mark.thorough
 def test_a_runtime_only_install_runs_a_bundle_from_elsewhere(wheel, demo_bundle, tmp_path):
     venv.create(tmp_path / "runtime", with_pip=True)
     scripts = tmp_path / "runtime/bin"

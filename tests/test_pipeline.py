@@ -130,6 +130,7 @@ def test_memory_is_flat_over_prompts_and_buckets(pipe):
     assert kept < 50 * 2000, "an encoding has about 12,000 bytes"
 
 
+@pytest.mark.thorough
 def test_memory_is_flat_over_opening_and_closing(pipe, tiny_bundle):
     sizes = []
     for _ in range(13):

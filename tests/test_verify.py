@@ -147,6 +147,7 @@ def test_auto_precision_falls_back_when_the_check_fails(tiny_release, tmp_path, 
     assert "not using openvino bf16" in caplog.text
 
 
+@pytest.mark.thorough
 def test_the_command_covers_every_stage_bucket_and_batch(tiny_bundle, tmp_path):
     result = command("tsubu-export", "verify", tiny_bundle, "--json", "--sheet", tmp_path / "sheet.png")
     report = json.loads(result.stdout)

@@ -29,6 +29,7 @@ def phases(options):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.thorough
 def test_every_stage_builds_and_a_rebuild_redoes_only_what_changed(options, precision):
     chosen = options(backend="tensorrt", precision=precision, gpu_arch="sm89")
     assert {f"Building the {stage} engine for sm89" for stage in STAGES} < set(phases(chosen))
