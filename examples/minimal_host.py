@@ -16,7 +16,7 @@ import onnxruntime
 from PIL import Image
 from tokenizers import Tokenizer
 
-Tensors = dict[str, np.ndarray]
+type Tensors = dict[str, np.ndarray]
 
 
 class Bundle:

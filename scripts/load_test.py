@@ -29,7 +29,7 @@ from tsubu_runtime.request.jobs import format_sizes, parse_size
 
 CLIENTS = 32
 QUEUE = 48  # a little less than the clients ask for at once, so that some are refused
-Body = dict[str, Any]
+type Body = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ ENCODER_FOLDER = "artifacts/qwen-truncated"
 VAE_FOLDER = "vae"
 CHANNELS = 32
 
-Size = tuple[int, int]
+type Size = tuple[int, int]
 """Width, then height."""
 
-Vae = Any
+type Vae = Any
 """An AutoencoderKL, whose methods Diffusers hides from type checkers."""
 
 

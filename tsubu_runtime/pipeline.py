@@ -31,9 +31,9 @@ from tsubu_runtime.sampling.selection import choose_backend
 from tsubu_runtime.sampling.stages import Encoded, Sources, Stages
 
 OutputType = Literal["pil", "np", "latent"]
-Callback = Callable[[int, int], object]
+type Callback = Callable[[int, int], object]
 """Called with the steps done and the total. Returning False cancels."""
-OnPreview = Callable[[Preview], object]
+type OnPreview = Callable[[Preview], object]
 """Called for each picture after each of its steps."""
 
 MAX_THREADS = 1024

@@ -29,7 +29,7 @@ SIZE_NOISE = 0.15  # share of pictures with a random original size and crop, so 
 FIRST_PART = 5 / 8  # of the steps
 LAYOUT_SHOWS = 0.35  # from this time on
 
-Latents = Mapping[Size, Tensor]
+type Latents = Mapping[Size, Tensor]
 """For each bucket, [scene, picture, 32, h, w]."""
 
 

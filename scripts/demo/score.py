@@ -3,6 +3,7 @@
 import argparse
 import csv
 from collections.abc import Iterable
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ def main() -> None:
             pictures = [np.asarray(each) for each in pipe(list(prompts), width=width, height=height, seed=seed).images]
             colours, shapes = score(pictures, prompts.values())
             sheet = arguments.sheets / f"sheet-{width}x{height}.png"
-            rows = [np.hstack(pictures[start : start + 15]) for start in range(0, len(pictures), 15)]
+            rows = [np.hstack(row) for row in batched(pictures, 15)]
             Image.fromarray(np.vstack(rows)).save(sheet)
             print(f"{sheet}: colours {sum(colours)} of {len(colours)}, shapes {sum(shapes)} of {len(shapes)}")
 

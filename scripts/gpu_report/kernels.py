@@ -12,7 +12,7 @@ from tsubu_runtime.sampling.selection import find_target
 
 GPU_BACKENDS = ("tensorrt", "cuda")
 PROMPT = "a red fox in the snow"
-Span = tuple[str, float, float]
+type Span = tuple[str, float, float]
 """A kernel's name, start and end in microseconds."""
 
 

@@ -15,7 +15,7 @@ from tsubu_runtime import Pipeline
 from tsubu_runtime.backends import libraries
 from tsubu_runtime.backends.device import on_gpu
 
-Results = Iterator[dict[str, Any]]
+type Results = Iterator[dict[str, Any]]
 DEMO_PROMPTS = ["a green circle on a blue background", "a red square on a white background"]
 LEAST_PSNR = 25
 """Far below what rounding gives at any precision, and above what another picture does. `verify` is the strict check."""

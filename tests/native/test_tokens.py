@@ -1,6 +1,7 @@
 """Token ids against the Python runtime's."""
 
 import functools
+import itertools
 import json
 import random
 import unicodedata
@@ -134,7 +135,7 @@ def test_every_character_has_pythons_class_and_normal_form(copy):
     cases = [f"q{c} !{c} !{c} x\u0345{c} x\u0345\x01{c} ".translate(LEFT_OUT) for c in map(chr, codes)]
     with Driver("release") as driver:
         driver.open(bundle)
-        texts = ("".join(cases[at : at + 256]) for at in range(0, len(cases), 256))
+        texts = map("".join, itertools.batched(cases, 256))
         assert_same_ids(driver, Bundle(bundle).tokenizer, texts)
 
 

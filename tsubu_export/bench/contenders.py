@@ -21,8 +21,8 @@ from tsubu_runtime import BackendError, Pipeline
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.request.jobs import Planner
 
-Call = dict[str, Any]
-Made = tuple[np.ndarray, dict[str, float], list[int]]
+type Call = dict[str, Any]
+type Made = tuple[np.ndarray, dict[str, float], list[int]]
 """Pixels, the seconds of each stage, and each image's evaluations."""
 
 

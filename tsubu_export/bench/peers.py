@@ -17,7 +17,7 @@ from tsubu_export.reference.models import Models
 from tsubu_runtime.request.jobs import Job
 from tsubu_runtime.sampling.rows import TOKEN_MULTIPLE
 
-Texts = list[tuple[Tensor, Tensor]]
+type Texts = list[tuple[Tensor, Tensor]]
 
 
 class Card:

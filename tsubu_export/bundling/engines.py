@@ -16,7 +16,7 @@ from tsubu_runtime.errors import BackendError
 from tsubu_runtime.process import cache
 from tsubu_runtime.process.interrupts import deferred_interrupt
 
-Range = tuple[int, int, int]
+type Range = tuple[int, int, int]
 """The smallest size of an axis, the one to tune for, and the largest."""
 _LEAST_BATCH = 3
 """From this many pictures, TensorRT's step runs the kernels that it chose for the largest batch."""

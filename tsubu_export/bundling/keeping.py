@@ -8,7 +8,7 @@ from tsubu_export.bundling.engines import axis_ranges
 from tsubu_export.errors import BuildError
 from tsubu_runtime.bundle.manifest import BACKENDS, File, Manifest, Target
 
-Holds = Callable[[str, File], bool]
+type Holds = Callable[[str, File], bool]
 """Whether the folder has that file, undamaged."""
 _UNCOVERED = "its engines don't cover the new buckets and limits"
 

@@ -32,7 +32,7 @@ from tsubu_runtime.bundle.manifest_file import read_manifest, sealed
 from tsubu_runtime.errors import BundleError, NewerFormat
 from tsubu_runtime.process.paths import expand_home
 
-Report = Callable[[str], None]
+type Report = Callable[[str], None]
 logger = logging.getLogger("tsubu")
 
 

@@ -12,7 +12,7 @@ MAX_PIXELS = 80_000_000
 """Pillow warns of larger files when it opens them."""
 _LEAST_COLUMN, _HEADING_LINES = 128, 6
 _GREY = "#606060"
-Label = tuple[str, str]
+type Label = tuple[str, str]
 """A text, and details that follow it in grey."""
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -25,8 +25,7 @@ from tsubu_runtime.bundle.contract import Port, Stage
 
 BOOL, FLOAT, INT32, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _TYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-Shape = Sequence[int | str]
-_Made = TypeVar("_Made")
+type Shape = Sequence[int | str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +132,7 @@ class Graph:
         """Of a layer or a parameter of the model."""
         return self._roles[id(part)]
 
-    def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+    def once[Made](self, key: Hashable, make: Callable[[], Made]) -> Made:
         """For nodes that several layers share."""
         if key not in self._made:
             self._made[key] = make()

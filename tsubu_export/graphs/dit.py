@@ -14,7 +14,7 @@ from tsubu_export.graphs.spellings.standard import Rope, Text
 from tsubu_export.model.dit import AdapterBlock, Block, DiT
 from tsubu_export.model.layers import AffineRMSNorm
 
-CrossAttend = Callable[[int, Value], Value]
+type CrossAttend = Callable[[int, Value], Value]
 """(block index, modulated image tokens) to that block's cross-attention output."""
 
 

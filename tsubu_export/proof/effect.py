@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tsubu_export.proof.rows import Row
 
-Measure = Callable[[Sequence[Row]], Tensor]
+type Measure = Callable[[Sequence[Row]], Tensor]
 """Gives the errors, as [rows, values]."""
 _TINY = 1e-12
 

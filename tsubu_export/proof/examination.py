@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 import torch
@@ -85,7 +86,7 @@ class Examination:
             hidden, valid = recipe.encode_prompts(self._models, new, self._bf16_text)
             encoded |= {caption: hidden[at, valid[at]].float() for at, caption in enumerate(new)}
         count = max(1, _TOKENS_AT_ONCE // pictures.tokens)
-        batches = [rows[start : start + count] for start in range(0, len(rows), count)]
+        batches = batched(rows, count)
         errors = [self._errors(pictures, batch, [encoded[row.caption] for row in batch]) for batch in batches]
         return torch.cat(errors).nan_to_num(1e4).clamp(-1e4, 1e4)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tsubu_export.proof.disturbances import Disturbance
 from tsubu_export.proof.effect import Effect
 
-Rounds = tuple[tuple[int, int], ...]
+type Rounds = tuple[tuple[int, int], ...]
 """For each, the number of rows, and how many of the worst fits go on."""
 FOR_SMALL_MODELS: Rounds = ((5, 16), (20, 6), (60, 3), (180, 3))
 FOR_DECODERS: Rounds = ((1, 4), (4, 2), (12, 2))

@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 
 from torch import nn
 
-Pairs = list[tuple[str, str]]
+type Pairs = list[tuple[str, str]]
 _LAYER = re.compile(r"(.*(?:blocks|layers|resnets|attentions)\.\d+)\.(.+)")
 
 

@@ -12,9 +12,9 @@ import torch
 
 from tsubu_export.release.reading import Layout, Reading
 
-Answer = tuple[int, ...]
+type Answer = tuple[int, ...]
 """A permutation. The plain reading's is the identity."""
-Axis = tuple[str, int | tuple[str, ...]]
+type Axis = tuple[str, int | tuple[str, ...]]
 """A name with a length, or with the names of parts that could come in any order."""
 
 

@@ -27,7 +27,7 @@ PATIENCE = 2e13
 _MOST_FRUITLESS_DEPARTURES = 3
 _FRESH_STARTS = 5
 
-Departures = frozenset[tuple[Question, Answer]]
+type Departures = frozenset[tuple[Question, Answer]]
 """The answers that are not the plain reading's."""
 PLAIN: Departures = frozenset()
 

@@ -25,7 +25,7 @@ _ROWS = 64
 _CELLS = 16
 """On each side of the piece of a latent that is decoded. A backward pass keeps every activation in memory."""
 
-_Fitted = tuple[StagePlan, Sequence[Run]]
+type _Fitted = tuple[StagePlan, Sequence[Run]]
 """Every layer that could have eight bits, and the runs to try them on."""
 
 
@@ -43,7 +43,8 @@ def calibrate(
     drawn = trajectories(models, prompts, sizes)
     step = partial(_step, dtype=TYPES[precision])
     ways: dict[str, Callable[..., _Fitted]] = {"encoder": _encoder, "step": step, "decoder": _decoder}
-    plan, spared = Plan(), {}
+    plan: Plan = {}
+    spared = {}
     for stage in stages:
         report(f"Calibrating the {stage}")
         fitted, runs = ways[stage](models, drawn)

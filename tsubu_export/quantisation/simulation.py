@@ -13,9 +13,9 @@ from tsubu_export.model.layers import CrossAttention
 from tsubu_export.quantisation import layers
 from tsubu_export.reference.models import Models
 
-StagePlan = dict[str, dict[str, Any]]
+type StagePlan = dict[str, dict[str, Any]]
 """For each layer that has eight bits, by its role, what calibration found for it."""
-Plan = dict[str, StagePlan]
+type Plan = dict[str, StagePlan]
 
 
 def save_plan(plan: Plan, path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Residual = Callable[[Tensor, Tensor], Tensor]
+type Residual = Callable[[Tensor, Tensor], Tensor]
 """(state [B, 32, h, w], time []) to the guided FP32 residual."""
 
 

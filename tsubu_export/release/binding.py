@@ -21,7 +21,7 @@ from tsubu_export.release.matching import assignments
 
 IGNORE = "ignore"  # the key map's one key that is not a role
 LARGEST_CONSTANT = 128
-Candidates = dict[str, list[str]]  # role -> stored names, the likeliest first
+type Candidates = dict[str, list[str]]  # role -> stored names, the likeliest first
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tsubu_export.errors import ReleaseError
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 JOIN = " + "  # between stored tensors that fill one role together
 # No remedy deletes a file: it may be the only copy of someone's own work.
 FRESH_COPY = "Mend it, or move it aside and download it again."

@@ -13,7 +13,7 @@ from tsubu_export.release.files import digest_of, file_digest
 from tsubu_export.release.integrity import check_hub_hash
 from tsubu_runtime.bundle.hub import disable_telemetry
 
-Chooser = Callable[[list[str]], list[str]]  # a repository's files -> those that are needed
+type Chooser = Callable[[list[str]], list[str]]  # a repository's files -> those that are needed
 
 
 def is_hub_id(text: str) -> bool:

@@ -16,7 +16,7 @@ from tsubu_export.model.dit import DiT, DiTSpec
 from tsubu_export.release.files import JOIN, Shape, some
 from tsubu_export.release.vocabulary import Address, address_of, projection_kind
 
-Shapes = Mapping[str, Shape]
+type Shapes = Mapping[str, Shape]
 PATCH_KERNEL = (32, 2, 2)
 
 

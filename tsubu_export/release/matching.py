@@ -10,7 +10,7 @@ from tsubu_export.release.files import Shape
 from tsubu_export.release.inventory import shared_length
 from tsubu_export.release.vocabulary import Address, Clues, possible_roles, runs_backwards
 
-Assignment = dict[str, Address]  # role -> module
+type Assignment = dict[str, Address]  # role -> module
 
 SEQUENCES = [
     ("attention_norm", "feed_forward_norm"),

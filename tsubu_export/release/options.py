@@ -9,7 +9,7 @@ from tsubu_export.errors import ReleaseError
 
 MODELS = ("small", "base", "demo")
 
-Size = tuple[int, int]  # width, height
+type Size = tuple[int, int]  # width, height
 TrainedOn = Literal["release", "tsubu"]  # the release's own code, or tsubu's PyTorch model
 
 

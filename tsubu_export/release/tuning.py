@@ -24,7 +24,7 @@ TUNED_PARTS = ("weights", "adapters")
 """Their keys among a release's digests."""
 _CLEARLY_NEARER = 0.5
 """Of squared distances. Rows in the wrong order are as far from the release's as unrelated ones."""
-State = dict[str, Tensor]
+type State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)

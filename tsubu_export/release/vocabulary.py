@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-Address = tuple[str, ...]  # a module's name, split at the dots
+type Address = tuple[str, ...]  # a module's name, split at the dots
 
 WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 SKIP = r"(long)?skips?|skipproj|fuse\w*|fusions?|merges?"

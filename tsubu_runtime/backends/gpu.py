@@ -30,7 +30,7 @@ DEPTH = 4
 _ALIGNMENT = 512
 
 logger = logging.getLogger("tsubu")
-Addresses = Mapping[str, int]
+type Addresses = Mapping[str, int]
 
 
 class Tensor(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tsubu_runtime.bundle.contract import Stage
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 class Workspace(Protocol):

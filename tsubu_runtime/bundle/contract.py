@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 Column = Annotated[int, Field(ge=0, lt=2**10)]
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -23,7 +22,6 @@ from tsubu_runtime.errors import BundleError
 from tsubu_runtime.process.paths import expand_home
 
 _STORAGE = {"float32": "<f4", "bfloat16": "<u2", "int32": "<i4", "int8": "i1"}
-_Read = TypeVar("_Read")
 logger = logging.getLogger("tsubu")
 
 
@@ -119,7 +117,7 @@ class Bundle:
             self.download(sorted(files_named(needs, self.manifest.files)))
             self._hub.remember()
 
-    def _intact(self, name: str, read: Callable[[], _Read]) -> _Read:
+    def _intact[Read](self, name: str, read: Callable[[], Read]) -> Read:
         """A download that is damaged, on its way or since, is made once more."""
         try:
             return read()

@@ -14,8 +14,8 @@ from typing import Any
 from tsubu_runtime.bundle.manifest import MANIFEST
 from tsubu_runtime.errors import BundleError
 
-Advance = Callable[[int], object]
-Progress = Callable[[str, int], AbstractContextManager[Advance]]
+type Advance = Callable[[int], object]
+type Progress = Callable[[str, int], AbstractContextManager[Advance]]
 """Takes a bundle's name and the bytes to fetch. What it gives is called with each count of bytes that arrives."""
 
 _WORD = r"\w[\w.+-]*"

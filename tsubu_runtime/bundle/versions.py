@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from tsubu_runtime.bundle.contract import Stage
 from tsubu_runtime.bundle.manifest import BACKENDS, PRECISIONS, TableType
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 FEATURES: tuple[str, ...] = ()
 """What a bundle, a target, a probe or a call may list under `requires`. Nothing has been added to format 2."""

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TypeVar
 
-_Resource = TypeVar("_Resource")
 _kept: ContextVar[ExitStack | None] = ContextVar("kept", default=None)
 
 
@@ -27,7 +25,7 @@ def abrupt_exit() -> Iterator[None]:
             os._exit(0)
 
 
-def closed_unless_exiting(resource: AbstractContextManager[_Resource]) -> AbstractContextManager[_Resource]:
+def closed_unless_exiting[Resource](resource: AbstractContextManager[Resource]) -> AbstractContextManager[Resource]:
     """For what holds only memory. Within `abrupt_exit`, only a failure closes it."""
     kept = _kept.get()
     return resource if kept is None else nullcontext(kept.enter_context(resource))

@@ -4,11 +4,9 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from tsubu_runtime.errors import RequestError
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 _OTHER_NAMES = {  # those of the commands, of OpenAI's API and of Diffusers
     "steps": "num_inference_steps",
@@ -32,7 +30,7 @@ _OTHER_NAMES = {  # those of the commands, of OpenAI's API and of Diffusers
 }
 
 
-def refuses_other_arguments(method: Method) -> Method:
+def refuses_other_arguments[Method: Callable[..., Any]](method: Method) -> Method:
     signature = inspect.signature(method)
     _, *names = signature.parameters
     usage = "give a prompt, perhaps a negative one, and the rest by name"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -19,11 +18,10 @@ from tsubu_runtime.sampling.pacing import Pacer, steps_to_run
 from tsubu_runtime.sampling.previews import Preview
 from tsubu_runtime.sampling.rows import Rows, pad, to_patches
 
-Encoded = Mapping[tuple[int, ...], np.ndarray]
+type Encoded = Mapping[tuple[int, ...], np.ndarray]
 """Token ids to the encoder's output [L, width]."""
-Sources = Mapping[Edit, np.ndarray]
+type Sources = Mapping[Edit, np.ndarray]
 """Edits to their pictures as the sampler's state [N, 128]."""
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ class Stages:
             for step in range(first, last)
         ]
 
-    def _groups(self, items: Sequence[_Item]) -> list[Sequence[_Item]]:
+    def _groups[Item](self, items: Sequence[Item]) -> list[Sequence[Item]]:
         return [items] if items and self.backend.batches else [[item] for item in items]
 
     def _schedule(self, job: Job) -> np.ndarray:

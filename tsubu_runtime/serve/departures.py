@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-_Result = TypeVar("_Result")
 
-
-async def while_connected(receive: Receive, work: Awaitable[_Result]) -> _Result:
+async def while_connected[Result](receive: Receive, work: Awaitable[Result]) -> Result:
     """Cancels the work, and raises `ClientDisconnect`, if the connection closes first. The body must have been read."""
 
     async def departure() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from tsubu_runtime.serve.middleware import FORM, JSON
 from tsubu_runtime.serve.schema import VariationRequest
 
-_Schema = dict[str, Any]
+type _Schema = dict[str, Any]
 _FILE = {"type": "string", "format": "binary"}
 _DATA_URL = {"type": "object", "properties": {"image_url": {"type": "string", "description": "A base64 data URL."}}}
 

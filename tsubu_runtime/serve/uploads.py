@@ -5,7 +5,7 @@ import json
 import string
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request
 from pydantic import ValidationError
@@ -21,8 +21,6 @@ MAX_HELD = 256 * 2**20  # of all the bodies that are arriving or waiting to be d
 DECODERS = 2
 
 _BASE64 = (string.ascii_letters + string.digits + "+/\\").encode()  # some JSON writers escape each slash
-_Body = TypeVar("_Body", bound=VariationRequest)
-_Result = TypeVar("_Result")
 
 
 class Uploads:
@@ -33,12 +31,14 @@ class Uploads:
         # Unlike a semaphore's, a thread's place stays taken when its client leaves, until the decoding has ended.
         self._decoders = ThreadPoolExecutor(DECODERS, "tsubu-decoder")
 
-    async def read(self, request: Request, kind: type[_Body], decode: Callable[[_Body], _Result]) -> _Result:
+    async def read[Body: VariationRequest, Result](
+        self, request: Request, kind: type[Body], decode: Callable[[Body], Result]
+    ) -> Result:
         """`decode` runs on another thread. What it gives must not keep the body."""
         is_form, share = media_type(request) == FORM, 0
         body = Form(request.headers["content-type"]) if is_form else _Json()
 
-        def work() -> _Result:
+        def work() -> Result:
             return decode(_validated(kind, body.fields(), strict=not is_form))  # a form has only text
 
         try:
@@ -82,7 +82,7 @@ class _Json:
         self._content = bytearray()
 
 
-def _validated(kind: type[_Body], fields: Any, strict: bool) -> _Body:
+def _validated[Body: VariationRequest](kind: type[Body], fields: Any, strict: bool) -> Body:
     try:
         return kind.model_validate(fields, strict=strict)
     except ValidationError as error:

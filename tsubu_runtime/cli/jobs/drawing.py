@@ -21,9 +21,9 @@ from tsubu_runtime.errors import RequestError
 from tsubu_runtime.pipeline import Pipeline
 from tsubu_runtime.request.jobs import Job
 
-Save = Callable[[Picture, str, bytes], Path]
+type Save = Callable[[Picture, str, bytes], Path]
 """Takes a picture, the stem of its file's name and its PNG."""
-_Batch = list[tuple[Picture, Job]]
+type _Batch = list[tuple[Picture, Job]]
 
 _DRAW_ALONE = ("openvino", "cpu")
 """Back ends on which a picture's bytes don't depend on its batch."""
