@@ -33,6 +33,11 @@ def test_ids_follow_the_card_through_transformers(tokenizer, models, text):
     assert prompt.dropped == max(len(ids) - 95, 0)
 
 
+@pytest.mark.parametrize("text", ["x\u0345\U0001e08f", "x\u0345\u0897", "\U000105d2\u0307", "\U00016d67\U00016d67"])
+def test_characters_after_unicode_14_are_neither_reordered_nor_composed(text):
+    assert tidy(f"e\u0301{text}e\u0301") == f"\xe9{text}\xe9"
+
+
 @pytest.fixture(scope="module", params=[{}, {"ignore_merges": True}], ids=["plain", "kept whole"])
 def tabled(request):
     """A tokenizer whose merges compete for few letters, from its table and as the library loads it."""

@@ -46,9 +46,6 @@ PIECES = [
         "cafe\x02\u0301",
     ],
 ]
-# Marks from Unicode 15. Python 3.12 reorders them; Python 3.11 and libtsubu don't.
-NEWER_MARKS = {0x10EFD, 0x10EFE, 0x10EFF, 0x11F41, 0x11F42, 0x1E08F, 0x1E4EC, 0x1E4ED, 0x1E4EE, 0x1E4EF}
-LEFT_OUT = {} if unicodedata.unidata_version == "14.0.0" else dict.fromkeys(NEWER_MARKS)
 
 
 @functools.cache
@@ -62,7 +59,7 @@ def strings():
         return "".join(chr(draw.randint(low, high)) for _ in range(draw.randint(1, 6)))
 
     texts = ["".join(piece() for _ in range(draw.choice([1, 2, 4, 8, 30]))) for _ in range(3000)]
-    return [text.translate(LEFT_OUT) for text in ["", *texts, "a" * 20_000, "the" * 6000, "\U0001f98a" * 20_000]]
+    return ["", *texts, "a" * 20_000, "the" * 6000, "\U0001f98a" * 20_000]
 
 
 def serialised(tokenizer):
@@ -121,7 +118,7 @@ def test_other_tokenizers(driver, copy, make):
 @settings(max_examples=200)
 @given(text=st.text())
 def test_any_text(native, cpu_pipe, text):
-    assert_same_ids(native, cpu_pipe.plan.tokenize, [text.translate(LEFT_OUT)])
+    assert_same_ids(native, cpu_pipe.plan.tokenize, [text])
 
 
 def test_every_character_has_pythons_class_and_normal_form(copy):
@@ -132,11 +129,17 @@ def test_every_character_has_pythons_class_and_normal_form(copy):
     vocab = {token: index for index, token in enumerate([*alphabet, *map("".join, merges)])}
     bundle = graft(copy, serialised(transformers.Qwen3_5Tokenizer(vocab=vocab, merges=merges)))
     codes = [*range(0xD800), *range(0xE000, 0x20000), *range(0x2A600, 0x34000), *range(0xE0000, 0xE0200)]
-    cases = [f"q{c} !{c} !{c} x\u0345{c} x\u0345\x01{c} ".translate(LEFT_OUT) for c in map(chr, codes)]
+    cases = [f"q{c} !{c} !{c} x\u0345{c} x\u0345\x01{c} " for c in map(chr, codes)]
     with Driver("release") as driver:
         driver.open(bundle)
         texts = map("".join, itertools.batched(cases, 256))
         assert_same_ids(driver, Bundle(bundle).tokenizer, texts)
+
+
+def test_the_same_characters_compose(native, cpu_pipe):
+    characters = map(chr, range(0x20000))
+    apart = [unicodedata.normalize("NFD", c) for c in characters if not unicodedata.is_normalized("NFD", c)]
+    assert_same_ids(native, cpu_pipe.plan.tokenize, map(" ".join, itertools.batched(apart, 6)))
 
 
 def split(data):

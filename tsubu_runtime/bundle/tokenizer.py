@@ -15,6 +15,13 @@ from tsubu_runtime.process import cache
 from tsubu_runtime.version import __version__
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # Unicode's category Cc
+_AFTER_UNICODE_14 = re.compile(
+    r"([\U00010efd-\U00010eff\U00011f41\U00011f42\U0001e08f\U0001e4ec-\U0001e4ef"  # 15
+    r"\u0897\U000105c0-\U000105ff\U00010d69-\U00010d6d\U00011380-\U000113ff"  # 16
+    r"\U00016100-\U0001613f\U00016d40-\U00016d7f\U0001e5ee\U0001e5ef"
+    r"\u1acf-\u1aeb\U00010efa\U00010efb\U0001e6c0-\U0001e6ff])"  # 17
+)
+"""The later marks and scripts that NFC would reorder or compose."""
 _LEAST_BYTES = 2**20
 """A smaller tokenizer loads too quickly to be worth caching."""
 
@@ -33,8 +40,13 @@ class Prompt:
 
 
 def tidy(text: str) -> str:
-    spaced = re.sub(r"[\r\n\t]", " ", unicodedata.normalize("NFC", text))
+    spaced = re.sub(r"[\r\n\t]", " ", _nfc(text))
     return " ".join(_CONTROL.sub("", spaced).split())
+
+
+def _nfc(text: str) -> str:
+    """As of Unicode 14, so that a prompt has the same tokens on every Python and in libtsubu."""
+    return "".join(unicodedata.normalize("NFC", piece) for piece in _AFTER_UNICODE_14.split(text))
 
 
 class Tokenizer:

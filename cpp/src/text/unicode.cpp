@@ -1,6 +1,6 @@
 // Python's side of a prompt follows three versions of Unicode, all older than a current ICU's:
 //
-//     14   NFC in Python 3.11's unicodedata
+//     14   NFC for the model card, in tsubu_runtime/bundle/tokenizer.py
 //      9   NFC in the tokenizers library
 //     16   classes such as \p{L} in the tokenizers library
 //
