@@ -3,7 +3,7 @@
 # Give both the same BACKEND: cpu, gpu, rtx or tensorrt. docs/serving.md has the commands to run them.
 ARG BACKEND=cpu
 
-FROM python:3.11-slim AS base
+FROM python:3.14-slim AS base
 ENV PATH=/opt/tsubu/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python -m venv /opt/tsubu
 # `docker run --user` may name a user that the image lacks, who still needs a name, a home and these folders.
