@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
+from torch import nn
 
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import Value
@@ -20,6 +21,24 @@ type CrossAttend = Callable[[int, Value], Value]
 
 def blocks(dit: DiT) -> list[Block]:
     return cast(list[Block], [*dit.input_blocks, *dit.middle_blocks, *dit.output_blocks])
+
+
+def through_blocks(
+    dit: DiT,
+    x: Value,
+    apply: Callable[[int, Block, Value], Value],
+    join: Callable[[Value, Value, nn.Linear], Value],
+    keep: Callable[[Value], Value] = lambda x: x,
+) -> Value:
+    """Each input block's result is kept, and joined to the stream before its mirror among the output blocks."""
+    stack, saved = blocks(dit), list[Value]()
+    for index, block in enumerate(stack):
+        if index >= len(stack) - dit.spec.depth:
+            x = join(x, saved.pop(), block.skip_proj)
+        x = apply(index, block, x)
+        if index < dit.spec.depth:
+            saved.append(keep(x))
+    return x
 
 
 def padding_bias(valid: Value) -> Value:
@@ -83,17 +102,16 @@ def transform(dit: DiT, x: Value, condition: Value, cos: Value, sin: Value, cros
     def modulate(x: Value, shift: Value, scale: Value) -> Value:
         return (layers.rms_norm(x, spec.width) * scale + shift).autocast()
 
-    saved: list[Value] = []
-    for index, block in enumerate(stack):
-        if index >= len(stack) - spec.depth:
-            x = layers.linear(graph.concat([x.autocast(), saved.pop()], -1), block.skip_proj).float()
+    def join(x: Value, saved: Value, layer: nn.Linear) -> Value:
+        return layers.linear(graph.concat([x.autocast(), saved], -1), layer).float()
+
+    def apply(index: int, block: Block, x: Value) -> Value:
         m = modulation[9 * index : 9 * index + 9]  # shift, scale and gate of each branch
         x = x + m[2] * _self_attention(dit, block, modulate(x, m[0], m[1]), rope).float()
         x = x + m[5] * cross_attend(index, modulate(x, m[3], m[4])).float()
-        x = x + m[8] * _feed_forward(block, modulate(x, m[6], m[7])).float()
-        if index < spec.depth:
-            saved.append(x.autocast())
+        return x + m[8] * _feed_forward(block, modulate(x, m[6], m[7])).float()
 
+    x = through_blocks(dit, x, apply, join, keep=Value.autocast)
     shift, scale = (part.float() for part in layers.linears(condition, dit.final_modulation, "shift", "scale"))
     return layers.linear(modulate(x, shift, scale + 1), dit.final_head).float()
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tsubu_export.graphs import layers
 from tsubu_export.graphs.builder import FLOAT, INT32, Value
-from tsubu_export.graphs.dit import blocks
+from tsubu_export.graphs.dit import blocks, through_blocks
 from tsubu_export.graphs.heads import pairs_to_halves, rotate
 from tsubu_export.graphs.products import Product
 from tsubu_export.graphs.spellings import fused
@@ -51,20 +51,18 @@ def residual(
     dit: DiT, patches: Value, condition: Value, rope: Rope, texts: list[Text], empty_reads: list[Tensor]
 ) -> Value:
     """Patches [R, N, 128] and conditions [R, d] to the residual [R, N, 128]. The stream stays in FP32."""
-    graph, spec, stack = patches.graph, dit.spec, blocks(dit)
+    graph, spec = patches.graph, dit.spec
     x = _onto_stream(Product.of(graph, dit.patch_embed).flattened()).matmul(patches).float()  # [R, N, D]
     *branches, last = _modulations(dit, condition, x.op("Shape"))
     rope = _rope_tables(rope, spec.head_size)
-    saved: list[Value] = []
-    for index, block in enumerate(stack):
-        if index >= len(stack) - spec.depth:
-            x = _join(x, saved.pop(), block.skip_proj)
+
+    def apply(index: int, block: Block, x: Value) -> Value:
         own, cross, feed = branches[3 * index : 3 * index + 3]
         x = own.leave(x, _self_attention(own.enter(x), block, rope, spec))
         x = cross.leave(x, _cross_attention(cross.enter(x), block, texts[index], empty_reads[index], spec))
-        x = feed.leave(x, _feed_forward(feed.enter(x), block))
-        if index < spec.depth:
-            saved.append(x)
+        return feed.leave(x, _feed_forward(feed.enter(x), block))
+
+    x = through_blocks(dit, x, apply, _join)
     return _absorb_bias(Product.of(graph, dit.final_head)).matmul(last.enter(x)).float()
 
 
