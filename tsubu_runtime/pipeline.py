@@ -165,6 +165,8 @@ class Pipeline:
                 raise Cancelled("the callback cancelled the call")
 
         outputs = list(self.stream(jobs, output_type, after_step if callback else None, on_preview))
+        if len(outputs) == 1:
+            return outputs[0]
         images = [image for output in outputs for image in output.images]
         stages = dict.fromkeys(stage for output in outputs for stage in output.timings)
         timings = {stage: sum(output.timings.get(stage, 0) for output in outputs) for stage in stages}
