@@ -1,7 +1,8 @@
 """Whole calls, from text to the final state, that put every table of a bundle and the host's loop on trial."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -22,6 +23,27 @@ class Outcome:
     limits: dict[str, float]
 
 
+def guided_residual(
+    models: Models,
+    encode: Callable[[str, bool], tuple[Tensor, Tensor]],
+    job: Job,
+    bf16: bool,
+    state: Tensor,
+    time: Tensor,
+) -> Tensor:
+    """One evaluation, without the rows that have no weight. `encode` gives a text's hidden states and their mask."""
+
+    def row(text: str) -> Tensor:
+        hidden, valid = encode(text, bf16)
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            return models.dit(state, time.expand(1), hidden, valid, recipe.size_scalars([job])).float()
+
+    if time == 0:  # its weight is sin 0
+        return torch.zeros_like(state)
+    positive = row(job.prompt.text)
+    return positive if job.guidance == 1 else sampler.guide(positive, row(job.negative_prompt.text), job.guidance)
+
+
 def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
     """A batch of three prompts, error control, the sampler with a memory, and one evaluation in every bucket."""
     batch = cases.jobs(cases.oblong, 3, steps=3)
@@ -30,19 +52,7 @@ def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
     encode = cache(lambda text, bf16: recipe.encode_prompts(models, [text], bf16))
 
     def final_state(job: Job, bf16: bool) -> Tensor:
-        def row(text: str, state: Tensor, time: Tensor) -> Tensor:
-            hidden, valid = encode(text, bf16)
-            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-                return models.dit(state, time.expand(1), hidden, valid, recipe.size_scalars([job])).float()
-
-        def residual(state: Tensor, time: Tensor) -> Tensor:
-            if time == 0:  # its weight is sin 0
-                return torch.zeros_like(state)
-            positive = row(job.prompt.text, state, time)
-            if job.guidance == 1:
-                return positive
-            return sampler.guide(positive, row(job.negative_prompt.text, state, time), job.guidance)
-
+        residual = partial(guided_residual, models, encode, job, bf16)
         noise, mean = recipe.starting_noise(models, [job]), models.boundary_mean.view(-1, 1, 1)
         if job.tolerance:
             return sampler.heun(residual, noise, mean, job.steps, tolerance=job.tolerance)

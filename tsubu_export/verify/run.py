@@ -13,7 +13,8 @@ from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.compare import Finding, compare
 from tsubu_export.verify.cost import drawn_by, held_out_jobs, median_and_worst
 from tsubu_export.verify.pictures import Trial, psnr, rms
-from tsubu_runtime import BackendError, Pipeline
+from tsubu_export.verify.replay import replay
+from tsubu_runtime import BackendError, Job, Pipeline
 from tsubu_runtime.backends import Backend, backend_class
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.bundle.manifest import EightBits, Target
@@ -121,8 +122,7 @@ def _verify_against(
         verdict.findings += [finding for loaded in able for finding in compare(case, loaded)]
     for size in sizes:
         report("Checking the tables and the loop: {}x{}".format(*size))
-        trial = Trial.of(models, cases.jobs(size, 1, steps=2), "latent")
-        verdict.findings += [trial.run(pipe)[0] for _, pipe in running]
+        verdict.findings += _verify_loop(models, cases.jobs(size, 1, steps=2)[0], running)
     for size, count in ((sizes[0], 1), (cases.oblong, 3)):
         report("Checking whole pictures: {}x{}".format(*size))
         trial = Trial.of(models, cases.jobs(size, count), "np")
@@ -133,19 +133,26 @@ def _verify_against(
             verdict.findings.append(finding)
             caption = f"{pipe.backend} {pipe.precision}"
             verdict.pictures += [(caption, *pair) for pair in zip(trial.fp32, result, strict=True)]
-    if editors := [pipe for loaded, pipe in running if "vae_encoder" in loaded.target.stages]:
+    if editors := [(loaded, pipe) for loaded, pipe in running if "vae_encoder" in loaded.target.stages]:
         report("Checking edits")
         _verify_edits(models, cases, editors, verdict)
 
 
-def _verify_edits(models: Models, cases: Cases, pipes: list[Pipeline], verdict: Verdict) -> None:
-    """Final states under each sampler, and pictures."""
-    size, samplers = cases.sizes[0], pipes[0].manifest.samplers
+def _verify_loop(models: Models, job: Job, running: list[tuple[Backend, Pipeline]]) -> list[Finding]:
+    """One short call: in floats by its final state, and in eight bits by each evaluation."""
+    if isinstance(models, Simulation):
+        return [finding for loaded, _ in running for finding in replay(models, loaded, job)]
+    trial = Trial.of(models, [job], "latent")
+    return [trial.run(pipe)[0] for _, pipe in running]
+
+
+def _verify_edits(models: Models, cases: Cases, running: list[tuple[Backend, Pipeline]], verdict: Verdict) -> None:
+    """The loop under each sampler, and pictures."""
+    size, samplers = cases.sizes[0], running[0][1].manifest.samplers
     for job, name in zip(cases.edits(size, steps=4), itertools.cycle(samplers), strict=False):
-        trial = Trial.of(models, [replace(job, sampler=name)], "latent")
-        verdict.findings += [trial.run(pipe)[0] for pipe in pipes]
+        verdict.findings += _verify_loop(models, replace(job, sampler=name), running)
     trial = Trial.of(models, cases.edits(cases.oblong, steps=8), "np")
-    for pipe in pipes:
+    for _, pipe in running:
         finding, result = trial.run(pipe)
         verdict.findings.append(finding)
         caption = f"{pipe.backend} {pipe.precision}, an edit"
