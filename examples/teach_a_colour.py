@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from torch import Tensor, nn
 
-from tsubu_export.proof.pictures import COLOURS, SHAPES, place
+from tsubu_export.proof.pictures import COLOURS, DEMO_SPREAD, SHAPES, place
 from tsubu_export.training import TorchModel, load_model
 
 NEW = "purple"
@@ -40,7 +40,7 @@ class Pictures:
 
 
 def _picture(shape: str, colour: str, back: str, size: tuple[int, int], rng: np.random.Generator) -> Image.Image:
-    mask = Image.fromarray((255 * place(shape, *size, rng, spread=0.15)).astype(np.uint8))
+    mask = Image.fromarray((255 * place(shape, *size, rng, DEMO_SPREAD)).astype(np.uint8))
     return Image.composite(Image.new("RGB", size, PALETTE[colour]), Image.new("RGB", size, PALETTE[back]), mask)
 
 

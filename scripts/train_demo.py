@@ -15,10 +15,10 @@ from scripts.demo import autoencoder, denoiser, words
 from scripts.demo.autoencoder import BUCKETS
 from scripts.demo.pictures import SCENES
 from scripts.demo.reader import Reader, new_tokenizer, train_encoder
-from tsubu_export.proof.pictures import Scene, draw
+from tsubu_export.proof.pictures import DEMO_SPREAD, Scene, draw
 
 PICTURES_PER_SCENE = 96  # in each bucket
-VARIED, CENTRED = 0.4, 0.15  # spreads of size and place, where the VAE sees 1
+VARIED = 0.4  # a spread of size and place, where the VAE sees 1
 
 
 def cached(path: Path, make: Callable[[], dict]) -> dict:
@@ -47,7 +47,7 @@ def train_demo(out: Path, work: Path, vae_steps: int, encoder_steps: int, dit_st
     vae.load_state_dict(cached(work / f"vae-{key}.pt", lambda: autoencoder.train_vae(vae_steps, seed).state_dict()))
     raw = [
         cached(work / f"latents-{key}-{spread}.pt", partial(encode_pictures, vae, spread, seed + 1))
-        for spread in (VARIED, CENTRED)
+        for spread in (VARIED, DEMO_SPREAD)
     ]
     std, offset = torch.std_mean(raw[0][BUCKETS[0]].flatten(0, 1), dim=(0, 2, 3), keepdim=True)
     varied, centred = ({size: (each - offset) / std for size, each in latents.items()} for latents in raw)

@@ -50,7 +50,17 @@ def build(
         out = out or titles.default_folder(titles.title(source, name))
         prompts = (row.prompt or "" for row in JobFile(calibration_prompts)) if calibration_prompts else None
         options = building.BuildOptions(
-            source, out, backend, precision, max_batch, gpu_arch, replace, threads, name, prompts, min_psnr
+            release=source,
+            out=out,
+            backend=backend,
+            precision=precision,
+            max_batch=max_batch,
+            gpu_arch=gpu_arch,
+            replace=replace,
+            threads=threads,
+            name=name,
+            calibration_prompts=prompts,
+            min_psnr=min_psnr,
         )
         manifest = building.build(options, report)
         report("Published")

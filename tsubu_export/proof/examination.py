@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tsubu_export.model.dit import DiT
-from tsubu_export.proof.pictures import Scene, draw
+from tsubu_export.proof.pictures import DEMO_SPREAD, Scene, draw
 from tsubu_export.proof.rows import Pictures, Row
 from tsubu_export.proof.surgery import slot
 from tsubu_export.reference import recipe
@@ -26,8 +26,6 @@ from tsubu_runtime.request.framing import Framing
 SMALL_ROW = 1e9
 """Tokens times parameters. The demo has 7e7, and Small 2e10."""
 _TOKENS_AT_ONCE = 1024
-_SPREAD = 0.15
-"""That of the demo's own pictures. To a real model, a drawn shape is as unfamiliar in any place."""
 
 
 class Examination:
@@ -52,7 +50,8 @@ class Examination:
 
     def draw(self, size: Size, scenes: tuple[Scene, ...]) -> Pictures:
         rng = np.random.default_rng(0)
-        pixels = torch.from_numpy(np.stack([draw(scene, *size, rng, _SPREAD) for scene in scenes])).float()
+        # Where the demo expects them. To a real model, a drawn shape is as unfamiliar in any place.
+        pixels = torch.from_numpy(np.stack([draw(scene, *size, rng, DEMO_SPREAD) for scene in scenes])).float()
         with self._autocast():
             latents = torch.cat([self._models.encode_pixels(one) for one in pixels.split(1)])
         return Pictures(scenes, Framing(*size, *size), pixels, latents)

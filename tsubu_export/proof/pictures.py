@@ -18,6 +18,8 @@ PALETTE = np.array(list(COLOURS.values()), dtype=np.float32) / 255
 # Each shape's area when its centre is one unit from its sides.
 AREAS = {"circle": math.pi, "square": 4.0, "triangle": 3 * math.sqrt(3)}
 SHAPES = tuple(AREAS)
+DEMO_SPREAD = 0.15
+"""The `spread` of the pictures that the demo learns to draw."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -35,13 +35,20 @@ def check_command(command: Settings, copies: int, plan: Planner, has_file: bool)
     return job.seed
 
 
+def read_ahead(order: Order, plan: Planner) -> list[Row]:
+    """Gives the first rows, and warns of those that are truncated."""
+    rows = []
+    for row in itertools.islice(order.file or (), READ_AHEAD):
+        with _placing(order, row):
+            warn_of_truncation(order, row, plan)
+        rows.append(row)
+    return rows
+
+
 def check_rows(order: Order, plan: Planner, names: Names) -> int:
     """Gives their number, and tells `names` of theirs."""
     if not (file := order.file):
         return 1
-    for row in itertools.islice(file, READ_AHEAD):
-        with _placing(order, row):
-            warn_of_truncation(order, row, plan)
     count, has_images = 0, order.command.image is not None
     if file.lines:
         count = len(file.lines)
@@ -59,10 +66,10 @@ def check_rows(order: Order, plan: Planner, names: Names) -> int:
     return count
 
 
-def give_hint(order: Order) -> None:
+def give_hint(order: Order, first_rows: Sequence[Row]) -> None:
     """For the first prompt that needs one."""
     typed = [("", order.command.prompt)]
-    rows = ((order.place(row), row.prompt) for row in itertools.islice(order.file or (), READ_AHEAD))
+    rows = ((order.place(row), row.prompt) for row in first_rows)
     for place, prompt in itertools.chain(typed, rows):
         if hint := order.manifest.hint(prompt or ""):
             logger.warning("%s%s", place, hint)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.cli import console
 from tsubu_runtime.cli.jobs.archive import Archive
-from tsubu_runtime.cli.jobs.checks import check_command, check_rows, give_hint
+from tsubu_runtime.cli.jobs.checks import check_command, check_rows, give_hint, read_ahead
 from tsubu_runtime.cli.jobs.drawing import Save, draw
 from tsubu_runtime.cli.jobs.job_file import JobFile
 from tsubu_runtime.cli.jobs.names import Names
@@ -47,12 +47,13 @@ def carry_out(
     seed = check_command(command, copies, plan, has_file=file is not None)
     order = Order(engines.bundle.manifest, command, copies, file).with_seed(seed)
     names = Names(order)
+    first_rows = read_ahead(order, plan)
     total = check_rows(order, plan, names) * copies
     whole_number("seed", seed, 0, MAX_SEED - total + 1)
     names.require_distinct()
     destination = Destination(output)
     names.require_folder(destination)
-    give_hint(order)
+    give_hint(order, first_rows)
 
     with ExitStack() as held:
         record, earlier = None, Earlier()
