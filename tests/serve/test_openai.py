@@ -15,6 +15,7 @@ from PIL import Image
 
 from scripts.load_test import difference
 from tests.serve.support import GENERATIONS, picture
+from tsubu_runtime.bundle.manifest import Cost
 from tsubu_runtime.serve.schema import ImageRequest
 
 JSON = {"Content-Type": "application/json"}
@@ -208,3 +209,10 @@ def test_other_routes_fail_in_the_same_shape(api):
     assert caught.value.type == "invalid_request_error"
     response = api.http.get(GENERATIONS)
     assert (response.status_code, response.headers["Allow"], "error" in response.json()) == (405, "POST", True)
+
+
+def test_the_model_states_the_cost_of_eight_bits(start, engine, monkeypatch):
+    assert start().http.get("/v1/models").json()["data"][0]["cost"] is None
+    cost = {"psnr": 41.5, "worst_psnr": 38.0, "least_psnr": 30.0, "simulated": False}
+    monkeypatch.setattr(engine, "cost", Cost(**cost))
+    assert start().http.get("/v1/models").json()["data"][0]["cost"] == cost

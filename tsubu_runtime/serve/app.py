@@ -73,6 +73,7 @@ def create_app(service: Service) -> FastAPI:
             fit_sizes=service.settings.fit_sizes,
             can_edit=service.plan.can_edit,
             tolerance=manifest.tolerance,
+            cost=service.cost,
             **service.identity,
         )
 

@@ -75,6 +75,8 @@ def serve(
 
         def announce(pipe: Pipeline) -> None:
             console.errors.print(f"ready at {url}, on {pipe.backend} ({pipe.precision}, {pipe.device})")
+            if pipe.cost:
+                console.errors.print(f"in {pipe.precision}, {pipe.cost}")
 
         Server(service, announce).run([listener])
 

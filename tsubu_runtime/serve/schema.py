@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
+from tsubu_runtime.bundle.manifest import Cost
 from tsubu_runtime.request.pictures import MAX_BYTES
 
 MAX_IMAGES = 10
@@ -155,6 +156,7 @@ class Model(BaseModel):
     tolerance: float = Field(description="What a request without one gets.")
     backend: str | None = Field(default=None, description="Null while the model loads, like `precision`.")
     precision: str | None = None
+    cost: Cost | None = Field(default=None, description="In eight bits, how near its pictures are to FP32's, in dB.")
 
 
 class ModelList(BaseModel):

@@ -9,6 +9,7 @@ from typing import Any
 from tsubu_runtime.batching import MAX_QUEUE, Batcher, Unavailable
 from tsubu_runtime.bundle.folder import Bundle, find_bundle
 from tsubu_runtime.bundle.hub import Progress
+from tsubu_runtime.bundle.manifest import Cost
 from tsubu_runtime.pipeline import OnPreview, Output, Pipeline
 from tsubu_runtime.request.jobs import Job, Planner
 from tsubu_runtime.serve import links
@@ -52,6 +53,7 @@ class Service:
         model = self.bundle.manifest.model
         self.identity: dict[str, Any] = {"hash": model.hash, "snapshot": model.snapshot}
         """What makes the pictures. The back end and its precision join it once they are loaded."""
+        self.cost: Cost | None = None
         self._batcher: Batcher | None = None
         self._draining = False
 
@@ -67,6 +69,7 @@ class Service:
         settings = self.settings
         pipe = await asyncio.to_thread(Pipeline, self.bundle, settings.backend, settings.threads)
         self.identity |= {"backend": pipe.backend, "precision": pipe.precision}
+        self.cost = pipe.cost
         labels = {"model": pipe.manifest.model.name} | self.identity
         self.metrics.model.info({name: str(value) for name, value in labels.items()})
         batcher = Batcher(
