@@ -10,6 +10,7 @@ from tests.harms import HARMS
 from tests.helpers import QUICK, stage_files
 from tsubu_runtime import BundleError, Pipeline
 from tsubu_runtime.backends import libraries
+from tsubu_runtime.backends.openvino_compiler import Compiler
 from tsubu_runtime.bundle import files
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.process import cache
@@ -100,3 +101,13 @@ def test_the_oldest_entries_go_and_an_unwritable_cache_costs_nothing(shelf, monk
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache._path("a")))
     cache.store("d", lambda: pytest.fail("nothing needs to be made"))
     assert cache.fetch("d") is None
+
+
+@pytest.mark.parametrize("limit", ["OV_CPU_MAX_ISA", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"])
+def test_a_graph_compiled_for_other_instructions_is_not_recalled(tiny_bundle, monkeypatch, limit):
+    core = libraries.openvino().Core()
+    compiler = Compiler(core, 1, ("a graph",))
+    compiler.compile(core.read_model(stage_files(tiny_bundle, "start", "openvino")[0]))
+    assert compiler.recall() is not None
+    monkeypatch.setenv(limit, "SSE41")
+    assert compiler.recall() is None

@@ -13,6 +13,8 @@ from tsubu_runtime.backends.openvino_lanes import Lane
 from tsubu_runtime.process import cache
 from tsubu_runtime.process.cores import allowed_cores
 
+_ISA_LIMITS = ("OV_CPU_MAX_ISA", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -64,7 +66,7 @@ class Compiler:
     def _key(self, lanes: int, shape: object) -> object:
         """All that a compiled graph depends on. Machines may share a home folder, and their processors a name."""
         processor = [self.core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-        instructions = np.show_config("dicts").get("SIMD Extensions"), os.environ.get("ONEDNN_MAX_CPU_ISA")
+        instructions = np.show_config("dicts").get("SIMD Extensions"), [*map(os.environ.get, _ISA_LIMITS)]
         library = libraries.openvino().__version__
         return library, processor, instructions, self.identity, shape, self.threads, self._settings(lanes)
 
