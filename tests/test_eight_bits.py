@@ -238,8 +238,15 @@ def test_the_commands_on_onnx_runtime_whose_graphs_openvino_runs_too(tiny_releas
     fused = [node.op_type for node in onnx.load(tmp_path / "fused.onnx", load_external_data=False).graph.node]
     assert fused.count("MatMulIntegerToFloat") == len(quantised_products(path)) > 0
 
+    # Without VNNI, OpenVINO would run those matrix products slower than FP32.
+    assert {node.op_type for node in quantised_products(stage_files(bundle_copy, "step", "openvino")[0])} == {"Conv"}
     ran = command("tsubu-run", "a fox", "--steps=2", "--engines", bundle_copy, "-o", tmp_path / "fox.png")
     assert ran.returncode == 0 and re.search(r"(?s)on openvino \(int8.*In int8, pictures are", ran.stderr), ran.stderr
+
+    old = Bundle(bundle_copy).manifest  # a build for another place keeps the two together
+    other = next(each for each in old.targets if not each.eight_bits).model_copy(update={"backend": "cuda"})
+    merged, _ = merge(old, old.model_copy(update={"targets": (other,)}), lambda *_: True, replace=False)
+    assert {each.label for each in merged.targets if each.eight_bits} == {"openvino int8", "cpu int8"}
 
 
 @pytest.mark.thorough

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
+from tsubu_export.bundling.keeping import is_spare_of
 from tsubu_export.bundling.store import Report
 from tsubu_export.bundling.targets import Choice
 from tsubu_export.errors import BuildError
@@ -34,8 +35,11 @@ def with_cost(
             f"accept that with --min-psnr {math.floor(cost.psnr)}, or build without --precision"
         )
     costed = own.model_copy(update={"cost": cost.model_copy(update={"least_psnr": least})})
-    alike = [choice.target_in(bundle.manifest).stages for choice in chosen]
-    targets = (t.model_copy(update={"eight_bits": costed}) if t.stages in alike else t for t in bundle.manifest.targets)
+    asked = [choice.target_in(bundle.manifest) for choice in chosen]
+    targets = (
+        each.model_copy(update={"eight_bits": costed}) if each in asked or is_spare_of(target, each) else each
+        for each in bundle.manifest.targets
+    )
     return bundle.manifest.model_copy(update={"targets": tuple(targets)})
 
 

@@ -23,6 +23,12 @@ def fastest_first(targets: Iterable[Target]) -> tuple[Target, ...]:
     return tuple(sorted(targets, key=rank))
 
 
+def is_spare_of(target: Target, other: Target) -> bool:
+    """Whether the other runs that eight-bit target's calibration on another back end."""
+    own, others = target.eight_bits, other.eight_bits
+    return bool(other.spare and own and others and own.probes == others.probes)
+
+
 def merge(old: Manifest, new: Manifest, holds: Holds, replace: bool) -> tuple[Manifest, list[str]]:
     """The new manifest with the old targets that still serve it, and words for all that the old one alone offers."""
     obstacles = ["--replace" if replace else _obstacle(target, old, new, holds) for target in old.targets]
@@ -103,14 +109,17 @@ def _place(target: Target) -> tuple[str, ...]:
 def _combined(old: Sequence[Target], new: Sequence[Target]) -> list[Target]:
     """A target that a build was for stays until another build is for its place. Spares fill what is left.
 
-    An old spare goes with the engines, or the eight-bit graphs, that it came with.
+    An old spare goes with the engines, or the eight-bit target, that it came with.
     """
     asked = [target for target in new if not target.spare]
     kept = [target for target in old if not target.spare and _place(target) not in map(_place, asked)]
     precisions = {target.precision for target in kept if target.engine and not target.eight_bits}
-    graphs = [target.stages for target in kept if target.eight_bits]
     spares = [target for target in new if target.spare]
-    spares += [target for target in old if target.spare and (target.precision in precisions or target.stages in graphs)]
+    spares += [
+        target
+        for target in old
+        if (target.spare and target.precision in precisions) or any(is_spare_of(each, target) for each in kept)
+    ]
     found = asked + kept
     taken = {target.backend for target in found}
     for spare in spares:

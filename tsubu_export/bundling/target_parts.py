@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from tsubu_export import graphs
 from tsubu_export.bundling import engines, tables
@@ -20,6 +21,7 @@ from tsubu_export.quantisation.simulation import Simulation, load_plan, save_pla
 from tsubu_export.reference.models import Models
 from tsubu_runtime.bundle.contract import Stage
 from tsubu_runtime.bundle.manifest import (
+    BackendName,
     EightBits,
     Limits,
     Precision,
@@ -28,6 +30,14 @@ from tsubu_runtime.bundle.manifest import (
     Target,
     Toolchain,
 )
+
+
+class _Calibration(NamedTuple):
+    precisions: dict[str, Precision]
+    """Of the stages that have eight bits."""
+    plan: str
+    """Its file."""
+    simulation: Simulation
 
 
 class TargetParts:
@@ -43,35 +53,31 @@ class TargetParts:
         """Those, and whatever else their graphs can serve. Every bundle has FP32 graphs for any processor."""
         choice = chosen[0]
         dialect = Dialect(choice.floats or choice.precision, Reader.of(choice.backend))
-        in_eight_bits, own = self._eight_bits(choice, dialect) if choice.eight_bit_stages else ({}, None)
-        sources = self._graphs(dialect, in_eight_bits)
+        calibration, own = self._eight_bits(choice) if choice.eight_bit_stages else (None, None)
+        sources = self._graphs(choice.backend, dialect, calibration)
         found = [self._target(each, sources, own) for each in chosen]
         if own and choice.backend == "cpu":  # or `auto` would prefer OpenVINO's FP32
-            found.append(found[0].model_copy(update={"backend": "openvino", "spare": True}))
+            stages = self._graphs("openvino", dialect, calibration)
+            found.append(found[0].model_copy(update={"backend": "openvino", "stages": stages, "spare": True}))
         if choice.engine and not own:
             found.append(Target(backend="cuda", precision=choice.precision, stages=sources, spare=True))
             if choice.precision == "bf16":
                 found.append(Target(backend="openvino", precision="bf16", stages=sources, spare=True))
-        portable = self._graphs(Dialect(reader=Reader.CPU), {})
+        portable = self._graphs("cpu", Dialect(reader=Reader.CPU))
         for name in ("openvino", "cpu"):
             if (name, "fp32") != (choice.backend, choice.precision):
                 found.append(Target(backend=name, precision="fp32", stages=portable, spare=True))
         return fastest_first(found)
 
-    def _eight_bits(self, choice: Choice, dialect: Dialect) -> tuple[dict[str, StageFiles], EightBits]:
-        """The graphs of the stages that have them, and what else their target needs."""
+    def _eight_bits(self, choice: Choice) -> tuple[_Calibration, EightBits]:
+        """What its graphs are made from, and what else its target needs."""
         models, precisions, sizes, prompts = self._models, choice.eight_bit_stages, self._sizes, self._prompts
         digests, name = weights(self._release), f"{choice.backend}-{choice.precision}"
         write = partial(_write_calibration, models, precisions, prompts.calibration, sizes, self._report)
         inputs = [digests, precisions, prompts.calibration, sizes]
         calibration = self._maker.part(f"calibration-{name}", inputs, None, write)
         (plan,) = calibration.files
-        # Every processor with BF16 has VNNI, where matrix products are a little faster.
-        dialect = replace(dialect, pointwise_integers=(choice.backend, choice.floats) == ("openvino", "fp32"))
         simulation = Simulation(models, load_plan(self._maker.store.folder / plan))
-        stages = {
-            stage: self._eight_bit_graph(stage, dialect, each, simulation, plan) for stage, each in precisions.items()
-        }
         embeddings = self._maker.part(
             "embeddings-int8",
             weights(self._release, "encoder"),
@@ -85,7 +91,7 @@ class TargetParts:
             partial(tables.write_simulated_probes, precisions, simulation, sizes, self._limits),
         )
         facts = {"embeddings": embeddings.content, "spared": calibration.content, "held_out": prompts.held_out}
-        return stages, EightBits(calibration=plan, **facts, **checks.content)
+        return _Calibration(precisions, plan, simulation), EightBits(calibration=plan, **facts, **checks.content)
 
     def _target(self, choice: Choice, stages: dict[str, StageFiles], eight_bits: EightBits | None) -> Target:
         if choice.engine:
@@ -98,27 +104,28 @@ class TargetParts:
             eight_bits=eight_bits,
         )
 
-    def _graphs(self, dialect: Dialect, made: dict[str, StageFiles]) -> dict[str, StageFiles]:
-        return {
-            stage: made.get(stage) or self._graph(stage, Dialect() if stage in graphs.SAMPLER_STAGES else dialect)
-            for stage in graphs.STAGES
-        }
+    def _graphs(
+        self, backend: BackendName, dialect: Dialect, calibration: _Calibration | None = None
+    ) -> dict[str, StageFiles]:
+        def graph(stage: str) -> StageFiles:
+            if not calibration or stage not in calibration.precisions:
+                return self._graph(stage, Dialect() if stage in graphs.SAMPLER_STAGES else dialect)
+            # With FP32 floats it may meet a processor without VNNI. One with BF16 has it, and is faster on matrices.
+            pointwise = (stage, backend, dialect.precision) == ("step", "openvino", "fp32")
+            return self._graph(stage, replace(dialect, pointwise_integers=pointwise), calibration)
 
-    def _graph(self, stage: str, dialect: Dialect) -> StageFiles:
-        inputs = [weights(self._release, *DEPENDS_ON[stage]), dialect]
-        doing = f"Exporting the {stage} ({dialect.precision})"
+        return {stage: graph(stage) for stage in graphs.STAGES}
+
+    def _graph(self, stage: str, dialect: Dialect, calibration: _Calibration | None = None) -> StageFiles:
+        """In eight bits, if it has a calibration."""
+        name, precision, inputs = f"{stage}-{dialect.name}", dialect.precision, list[object]()
         write = partial(_write_graph, stage, self._models, dialect)
-        part = self._maker.part(f"{stage}-{dialect.name}", inputs, doing, write)
-        self.contracts[stage] = Stage.model_validate(part.content)
-        return StageFiles(files=tuple(part.files), precision=dialect.precision)
-
-    def _eight_bit_graph(
-        self, stage: str, dialect: Dialect, precision: Precision, simulation: Simulation, plan: str
-    ) -> StageFiles:
-        inputs = [weights(self._release, *DEPENDS_ON[stage]), dialect, plan]
-        doing = f"Exporting the {stage} ({precision})"
-        write = partial(_write_eight_bit_graph, stage, simulation, dialect)
-        part = self._maker.part(f"{stage}-{precision}-{dialect.name}", inputs, doing, write)
+        if calibration:
+            precision, inputs = calibration.precisions[stage], [calibration.plan]
+            name += f"-{precision}-pointwise" if dialect.pointwise_integers else f"-{precision}"
+            write = partial(_write_eight_bit_graph, stage, calibration.simulation, dialect)
+        inputs += [weights(self._release, *DEPENDS_ON[stage]), dialect]
+        part = self._maker.part(name, inputs, f"Exporting the {stage} ({precision})", write)
         self.contracts[stage] = Stage.model_validate(part.content)
         return StageFiles(files=tuple(part.files), precision=precision)
 
