@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from tsubu_export.quantisation.fitting import Moments, Range
 from tsubu_export.quantisation.rounding import TYPES
 from tsubu_export.quantisation.sensitivity import Run
 from tsubu_export.quantisation.simulation import Plan, StagePlan, quantised_layers
-from tsubu_export.quantisation.trajectories import Trajectory, trajectories
+from tsubu_export.quantisation.trajectories import Row, Trajectory, trajectories
 from tsubu_export.reference.models import Models
 from tsubu_runtime.bundle.manifest import Size
 
@@ -21,7 +20,6 @@ _SPARING = {
     "step": {"most_work": 1 / 12, "most_error": float("inf")},  # only pictures can tell what its error does
     "decoder": {"most_work": 0.0, "most_error": 10 ** (-45 / 10)},  # a PSNR of 45 dB
 }
-_ROWS = 64
 _CELLS = 16
 """On each side of the piece of a latent that is decoded. A backward pass keeps every activation in memory."""
 
@@ -40,14 +38,18 @@ def calibrate(
 ) -> tuple[Plan, dict[str, list[str]]]:
     """The plan for those stages, and the layers of each that it spares."""
     report("Drawing the calibration's trajectories")
-    drawn = trajectories(models, prompts, sizes)
-    step = partial(_step, dtype=TYPES[precision])
-    ways: dict[str, Callable[..., _Fitted]] = {"encoder": _encoder, "step": step, "decoder": _decoder}
+    step = _Step(models, TYPES[precision])
+    drawn = trajectories(models, prompts, sizes, step.watch)
+    ways: dict[str, Callable[[], _Fitted]] = {
+        "encoder": partial(_encoder, models, drawn),
+        "step": step.fit,
+        "decoder": partial(_decoder, models, drawn),
+    }
     plan: Plan = {}
     spared = {}
     for stage in stages:
         report(f"Calibrating the {stage}")
-        fitted, runs = ways[stage](models, drawn)
+        fitted, runs = ways[stage]()
         harms = sensitivity.measure(runs, quantised_layers(models, stage, fitted))
         spared[stage] = sensitivity.to_spare(harms, **_SPARING[stage])
         plan[stage] = {role: arguments for role, arguments in fitted.items() if role not in spared[stage]}
@@ -64,21 +66,26 @@ def _encoder(models: Models, drawn: Sequence[Trajectory]) -> _Fitted:
     return {role: {} for role in layers}, runs
 
 
-def _step(models: Models, drawn: Sequence[Trajectory], dtype: torch.dtype) -> _Fitted:
-    """The products of the blocks with the image's tokens."""
-    layers = {
-        role: layer
-        for role, layer in models.dit.named_modules()
-        if isinstance(layer, nn.Linear) and "_blocks." in role and not role.endswith("key_value")
-    }
-    textless = {role: layer for role, layer in layers.items() if "cross_attention" not in role}
-    runs = []
-    for index in range(_ROWS):
-        with_text, time = index % 3 != 2, (index + 0.5) / _ROWS
-        row = partial(drawn[index % len(drawn)].residual_at, time, with_text)
-        runs.append(Run(row, layers if with_text else textless))
-    fitted = _fit(runs, {role: Moments(layer, dtype) for role, layer in layers.items()})
-    return fitted, runs[::5]
+class _Step:
+    """The products of the blocks with the image's tokens. They are watched while the trajectories are drawn."""
+
+    def __init__(self, models: Models, dtype: torch.dtype) -> None:
+        self._layers = {
+            role: layer
+            for role, layer in models.dit.named_modules()
+            if isinstance(layer, nn.Linear) and "_blocks." in role and not role.endswith("key_value")
+        }
+        self._textless = {role: layer for role, layer in self._layers.items() if "cross_attention" not in role}
+        self._watchers = {role: Moments(layer, dtype) for role, layer in self._layers.items()}
+        self._runs: dict[float, Run] = {}  # by their time
+
+    def watch(self, row: Row) -> Tensor:
+        self._runs[row.time] = run = Run(row.residual, self._layers if row.with_text else self._textless)
+        return _watched(run, self._watchers)
+
+    def fit(self) -> _Fitted:
+        runs = [self._runs[time] for time in sorted(self._runs)]
+        return {role: self._watchers.pop(role).fit() for role in self._layers}, runs[::5]
 
 
 def _decoder(models: Models, drawn: Sequence[Trajectory]) -> _Fitted:
@@ -91,11 +98,12 @@ def _decoder(models: Models, drawn: Sequence[Trajectory]) -> _Fitted:
     named = models.vae.decoder.named_modules(prefix="decoder")
     layers = {role: layer for role, layer in named if role.endswith((".conv1", ".conv2"))}
     runs = [Run(partial(middle, each.latent), layers) for each in drawn]
-    return _fit(runs, {role: Range() for role in layers}), runs[::3]
-
-
-def _fit(runs: Sequence[Run], watchers: Mapping[str, Any]) -> StagePlan:
+    watchers = {role: Range() for role in layers}
     for run in runs:
-        with sensitivity.watching(run.layers, lambda role, x, _: watchers[role].watch(x)):
-            run.output()
-    return {role: watcher.fit() for role, watcher in watchers.items()}
+        _watched(run, watchers)
+    return {role: watcher.fit() for role, watcher in watchers.items()}, runs[::3]
+
+
+def _watched(run: Run, watchers: Mapping[str, Moments | Range]) -> Tensor:
+    with sensitivity.watching(run.layers, lambda role, x, _: watchers[role].watch(x)):
+        return run.output()

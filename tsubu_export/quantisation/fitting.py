@@ -52,7 +52,8 @@ class Range:
         self._low, self._high = 0.0, 0.0
 
     def watch(self, x: Tensor) -> None:
-        self._low, self._high = min(self._low, float(x.min())), max(self._high, float(x.max()))
+        # `min` and `max` would first copy a tensor that has its channels last.
+        self._low, self._high = min(self._low, float(x.amin())), max(self._high, float(x.amax()))
 
     def fit(self) -> dict[str, Any]:
         step = (self._high - self._low) / 255 + TINY

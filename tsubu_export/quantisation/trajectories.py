@@ -1,7 +1,9 @@
 """What a model's networks meet while it draws its own pictures."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,43 +13,60 @@ from tsubu_export.reference.models import Models
 from tsubu_runtime.bundle.manifest import Size
 from tsubu_runtime.request.framing import Framing
 
-_STEPS, _GUIDANCE = 8, 4.0
+_EVALUATIONS, _GUIDANCE = 7, 4.0
 
 
-class Trajectory:
-    """A few Euler steps from noise, in FP32."""
+class Row(NamedTuple):
+    """One pass through the DiT."""
 
-    def __init__(self, models: Models, prompt: str, size: Size, seed: int) -> None:
-        self._dit = models.dit
-        self.embeddings = models.embed(models.tokenize(prompt))[None]
-        self._hidden = {True: models.encode(self.embeddings), False: models.empty_hidden}
-        self._scalars = torch.from_numpy(Framing(*size, *size, rounding=models.size_rounding).scalars())[None]
-        self._states: list[Tensor] = []
-        noise = torch.randn(1, *recipe.latent_shape(models, *size), generator=torch.Generator().manual_seed(seed))
-        self.latent = sampler.euler(self._guided, noise, models.boundary_mean.view(-1, 1, 1), _STEPS)
-        self._states.append(self.latent)
-
-    def residual_at(self, time: float, with_text: bool) -> Tensor:
-        """One row, anywhere between the steps."""
-        step, share = divmod(time * _STEPS, 1)
-        state = self._states[int(step)].lerp(self._states[int(step) + 1], share)
-        return self._row(state, torch.tensor(time), with_text)
-
-    def _guided(self, state: Tensor, time: Tensor) -> Tensor:
-        self._states.append(state)
-        if time == 0:  # its weight is sin 0
-            return torch.zeros_like(state)
-        row = partial(self._row, state, time)
-        return sampler.guide(row(True), row(False), _GUIDANCE)
-
-    def _row(self, state: Tensor, time: Tensor, with_text: bool) -> Tensor:
-        hidden = self._hidden[with_text]
-        return self._dit(state, time[None], hidden, torch.ones(hidden.shape[:2], dtype=torch.bool), self._scalars)
+    time: float
+    with_text: bool
+    residual: Callable[[], Tensor]
 
 
-def trajectories(models: Models, prompts: Sequence[str], sizes: Sequence[Size]) -> list[Trajectory]:
-    """The first is in the default bucket, and the others are spread over all."""
-    return [
-        Trajectory(models, prompt, sizes[index * len(sizes) // len(prompts)], seed=index)
-        for index, prompt in enumerate(prompts)
-    ]
+Watch = Callable[[Row], Tensor]
+"""Runs a row, and gives its residual."""
+
+
+class Trajectory(NamedTuple):
+    embeddings: Tensor
+    latent: Tensor
+
+
+def trajectories(models: Models, prompts: Sequence[str], sizes: Sequence[Size], watch: Watch) -> list[Trajectory]:
+    """The first is in the default bucket, and the others are spread over all. Together they cover time evenly.
+
+    `watch` gets one row of each evaluation: the prompt's, or for a third of them the empty prompt's.
+    """
+    with_text = itertools.cycle([True, True, False])
+
+    def guided(positive: Row, negative: Row) -> Tensor:
+        if next(with_text):
+            return sampler.guide(watch(positive), negative.residual(), _GUIDANCE)
+        return sampler.guide(positive.residual(), watch(negative), _GUIDANCE)
+
+    def draw(index: int, prompt: str) -> Trajectory:
+        size, lag = sizes[index * len(sizes) // len(prompts)], (index + 0.5) / len(prompts)
+        return _draw(models, prompt, size, index, lag, guided)
+
+    return list(itertools.starmap(draw, enumerate(prompts)))
+
+
+def _draw(
+    models: Models, prompt: str, size: Size, seed: int, lag: float, guided: Callable[[Row, Row], Tensor]
+) -> Trajectory:
+    """A few Euler steps from noise, in FP32. The first is `lag` times as long as the next."""
+    embeddings = models.embed(models.tokenize(prompt))[None]
+    hidden = {True: models.encode(embeddings), False: models.empty_hidden}
+    scalars = torch.from_numpy(Framing(*size, *size, rounding=models.size_rounding).scalars())[None]
+
+    def row(state: Tensor, time: Tensor, with_text: bool) -> Row:
+        valid = torch.ones(hidden[with_text].shape[:2], dtype=torch.bool)
+        return Row(float(time), with_text, partial(models.dit, state, time[None], hidden[with_text], valid, scalars))
+
+    x = torch.randn(1, *recipe.latent_shape(models, *size), generator=torch.Generator().manual_seed(seed))
+    times = torch.tensor([0, *((index + lag) / _EVALUATIONS for index in range(_EVALUATIONS)), 1])
+    for time, end in itertools.pairwise(times):
+        residual = guided(row(x, time, True), row(x, time, False)) if time else torch.zeros_like(x)  # times sin 0
+        x = x + (end - time) * sampler.velocity(x, time, residual, models.boundary_mean.view(-1, 1, 1))
+    return Trajectory(embeddings, x)
