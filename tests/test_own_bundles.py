@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 from tests.helpers import QUICK, edit_manifest, release_arguments, stage_files
 from tsubu_export.bundling import parts, provenance, titles
 from tsubu_export.bundling.build import BuildOptions, build
+from tsubu_export.bundling.siblings import stages_verified_by
 from tsubu_export.cli.app import app
 from tsubu_export.comparison.sheet import Sheet
 from tsubu_export.errors import BuildError, ReleaseError
@@ -87,6 +88,23 @@ def test_an_adapter_redoes_only_the_dits_parts_and_shares_the_rest(family, tiny_
     files = Bundle(tuned).manifest.files
     own = {name.partition("-")[2].split(".")[0] for name in files if (tuned / name).stat().st_nlink == 1}
     assert own == {"step", "dit-probes"}  # this adapter leaves the conditioner's bytes as they were
+
+
+def test_only_a_stage_that_a_sibling_verified_in_this_very_setting_is_not_probed_again(family, tmp_path):
+    plain, tuned, _ = family
+    manifest = Bundle(tuned).manifest
+    target = manifest.targets[0]
+
+    def passed(folder=plain, fingerprint=target.verified_on[0], **changes):
+        changed = manifest.model_copy(update=changes)
+        return stages_verified_by([tmp_path / "absent", folder], changed, target, fingerprint)
+
+    assert {"encoder", "decoder", "vae_encoder"} <= passed() and not {"conditioner", "step"} & passed()
+    assert not passed(fingerprint="another processor") and not passed(built_by="99")
+    assert "decoder" not in passed(probes=[probe.model_copy(update={"limits": {}}) for probe in manifest.probes])
+    edited = shutil.copytree(plain, tmp_path / "edited")
+    edit_manifest(edited, lambda manifest: manifest.update(tolerance=0))
+    assert not passed(edited)
 
 
 def test_a_named_bundle_says_so_and_finds_its_adapter_again(family, lora, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 from tsubu_export.bundling import engines, keeping, provenance
 from tsubu_export.bundling.costing import with_cost
 from tsubu_export.bundling.parts import Parts
-from tsubu_export.bundling.siblings import siblings
+from tsubu_export.bundling.siblings import siblings, stages_verified_by
 from tsubu_export.bundling.store import Report, Store, local_folder
 from tsubu_export.bundling.targets import Choice, attempts
 from tsubu_export.bundling.titles import title
@@ -87,7 +87,7 @@ def _publish(parts: Parts, chosen: Sequence[Choice], options: BuildOptions, repo
     if old := store.published():
         manifest, losses = keeping.merge(old, manifest, store.holds, options.replace)
     for choice in chosen:
-        manifest = _checked(Bundle(store.folder, manifest), choice, options.threads, report)
+        manifest = _checked(Bundle(store.folder, manifest), choice, store.siblings, options.threads, report)
     if options.precision in EIGHT_BITS:
         least = LEAST_PSNR if options.min_psnr is None else options.min_psnr
         manifest = with_cost(Bundle(store.folder, manifest), parts.release, chosen, least, options.threads, report)
@@ -98,13 +98,14 @@ def _publish(parts: Parts, chosen: Sequence[Choice], options: BuildOptions, repo
     return manifest
 
 
-def _checked(bundle: Bundle, choice: Choice, threads: int | None, report: Report) -> Manifest:
+def _checked(bundle: Bundle, choice: Choice, others: Sequence[Path], threads: int | None, report: Report) -> Manifest:
     """The bundle's manifest, with the chosen target verified on this machine if it is for this machine."""
     manifest, target = bundle.manifest, choice.target_in(bundle.manifest)
     if choice.support is None or (fingerprint := choice.support.fingerprint(choice.precision)) in target.verified_on:
         return manifest
     report(f"Checking {choice.backend} {choice.precision} against PyTorch")
-    if failures := [finding for finding in verify_quickly(bundle, target, threads) if not finding.passed]:
+    passed = stages_verified_by(others, manifest, target, fingerprint)
+    if failures := [finding for finding in verify_quickly(bundle, target, threads, passed) if not finding.passed]:
         raise VerificationError(f"{failures[0]}. Nothing was published; try another --precision or --backend")
     verified = target.model_copy(update={"verified_on": (fingerprint, *target.verified_on)})
     return manifest.model_copy(update={"targets": tuple(verified if t is target else t for t in manifest.targets)})

@@ -1,5 +1,6 @@
 """Whole calls, from text to the final state, that put every table of a bundle and the host's loop on trial."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -48,7 +49,8 @@ def reference_calls(models: Models, cases: Cases) -> list[Outcome]:
     """A batch of three prompts, error control, the sampler with a memory, and one evaluation in every bucket."""
     batch = cases.jobs(cases.oblong, 3, steps=3)
     others = [replace(batch[2], tolerance=1.0), replace(batch[2], sampler="multistep")]
-    buckets = [replace(cases.jobs(size, 1, steps=2)[0], sampler="euler", guidance=1.0) for size in cases.sizes]
+    sizes = sorted(cases.sizes, key=math.prod)  # those of one area share a compiled step, while it is still loaded
+    buckets = [replace(cases.jobs(size, 1, steps=2)[0], sampler="euler", guidance=1.0) for size in sizes]
     encode = cache(lambda text, bf16: recipe.encode_prompts(models, [text], bf16))
 
     def final_state(job: Job, bf16: bool) -> Tensor:

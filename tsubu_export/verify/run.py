@@ -1,7 +1,7 @@
 """The quick check that `build` makes, and the full one of `verify`."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
@@ -34,10 +34,15 @@ class Verdict:
         return bool(self.findings) and all(self.findings)
 
 
-def verify_quickly(bundle: Bundle, target: Target, threads: int | None = None) -> list[Finding]:
-    """The first-load check, so that whatever one of the two would catch, the other does too."""
+def verify_quickly(
+    bundle: Bundle, target: Target, threads: int | None = None, passed: Collection[str] = ()
+) -> list[Finding]:
+    """The first-load check, so that whatever one of the two would catch, the other does too.
+
+    The stages that have `passed` their probes on this machine already take part only in the whole calls.
+    """
     with closing(backend_class(target.backend)(bundle, target, threads)) as backend:
-        findings = _findings(backend, probes.run_probes(bundle, backend, target.stages))
+        findings = _findings(backend, probes.run_probes(bundle, backend, target.stages.keys() - set(passed)))
         return findings + _findings(backend, probes.run_calls(bundle, backend)) if all(findings) else findings
 
 

@@ -66,6 +66,8 @@ def _final_state(models: Models, size: Size, picture: int, bf16: bool) -> Callab
     made: dict[tuple[bytes, float], Tensor] = {}
 
     def residual(state: Tensor, time: Tensor) -> Tensor:
+        if time == 0:  # its weight is sin 0
+            return torch.zeros_like(state)
         if (key := (state.numpy().tobytes(), float(time))) not in made:
             condition = dit.time_conditioner(time[None]) + context
             with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
