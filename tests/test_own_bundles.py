@@ -101,7 +101,7 @@ def test_only_a_stage_that_a_sibling_verified_in_this_very_setting_is_not_probed
 
     assert {"encoder", "decoder", "vae_encoder"} <= passed() and not {"conditioner", "step"} & passed()
     assert not passed(fingerprint="another processor") and not passed(built_by="99")
-    assert "decoder" not in passed(probes=[probe.model_copy(update={"limits": {}}) for probe in manifest.probes])
+    assert not passed(probes=tuple(probe.model_copy(update={"limits": {}}) for probe in manifest.probes))
     edited = shutil.copytree(plain, tmp_path / "edited")
     edit_manifest(edited, lambda manifest: manifest.update(tolerance=0))
     assert not passed(edited)
