@@ -10,6 +10,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+TIMEOUT = 60
+"""Seconds, in place of the user's setting: on one of over 24 days, the client overflows when it connects."""
+
 
 def hub_hash(path, content):
     if path.endswith(".safetensors"):
@@ -73,6 +76,7 @@ def mock_hub(files, commits, cache):
     server.requests, server.status, server.in_transit = [], 200, lambda _, content: content
     endpoint = f"http://127.0.0.1:{server.server_port}"
     server.environment = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(cache), "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    server.environment["HF_HUB_ETAG_TIMEOUT"] = str(TIMEOUT)
     with pytest.MonkeyPatch.context() as patch:
         # What HF_ENDPOINT and its kin would set, had the client not been imported yet.
         patch.setattr(constants, "ENDPOINT", endpoint)
@@ -81,6 +85,7 @@ def mock_hub(files, commits, cache):
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", TIMEOUT)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -149,8 +149,11 @@ def test_only_one_targets_files_are_fetched_and_then_serve_offline(hub, tiny_bun
     stop(hub)
     assert np.array_equal(picture(Path(NAME)), wanted)
     assert f"using the cached {NAME}, as the hub can't be reached" in caplog.text
+    # Without BF16, OpenVINO runs the very graphs that were fetched.
+    lacking = bool({*needed(tiny_bundle, "openvino")} - {*needed(tiny_bundle, "cpu")})
     with Pipeline(NAME) as pipe:
-        assert pipe.backend == "cpu" and "using cpu, not openvino: can't fetch" in caplog.text
+        assert pipe.backend == ("cpu" if lacking else "openvino")
+    assert ("using cpu, not openvino: can't fetch" in caplog.text) == lacking
 
 
 def test_a_new_commit_neither_mixes_in_nor_spoils_the_offline_copy(hub, monkeypatch):

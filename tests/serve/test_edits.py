@@ -58,8 +58,11 @@ def test_each_way_to_mark_a_mask_gives_the_librarys_picture(api, cpu_pipe):
     larger = with_holes(photo(256, 256), left_half(256, 256))
     for mask in (*sheets, larger, Image.fromarray(sheets[0]).convert("LA"), HALF.astype(np.uint8) * 255):
         assert_same(api.edit(image=FILE, mask=saved(mask)), expected)
-    for mask in ({"mask": saved(HALF)}, {"extra": {"mask": data_url(saved(HALF))}}):
-        assert_same(api.edit(images=[data_url(FILE)], **mask), expected)
+    assert_same(api.edit(images=[data_url(FILE)], mask=data_url(saved(HALF))), expected)
+    # Older clients send a mask's file beside an image's URL.
+    form = {"prompt": "a red fox", "images[][image_url]": data_url(FILE)["image_url"], **QUICK}
+    reply = api.http.post(EDITS, data=form, files={"mask": saved(HALF)}).raise_for_status()
+    assert_same(openai.types.ImagesResponse.model_validate(reply.json()), expected)
 
 
 def test_an_images_own_holes_are_its_mask_and_leave_no_pale_rim(api, cpu_pipe):
