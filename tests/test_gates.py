@@ -84,11 +84,11 @@ def test_the_first_load_catches(bundle_copy, name):
 def test_the_build_catches(tiny_release, bundle_copy, tmp_path, monkeypatch, name):
     (stage, fault), real = FAULTS[name], building.verify_quickly
 
-    def check_a_spoilt_copy(bundle, target, threads):
+    def check_a_spoilt_copy(bundle, *arguments):
         copy = shutil.copytree(bundle.folder, tmp_path / "spoilt")
         (copy / "manifest.json").write_text(bundle.manifest.model_dump_json())
         spoil_under_true_checksums(copy, fault)
-        return real(Bundle(copy), target, threads)
+        return real(Bundle(copy), *arguments)
 
     monkeypatch.setattr(building, "verify_quickly", check_a_spoilt_copy)
     with pytest.raises(VerificationError, match=f"the {stage} stage is wrong on cpu"):

@@ -1,5 +1,6 @@
 """Bundles of a user's own weights: their names, what they share with their siblings, and `compare`."""
 
+import copy
 import json
 import shlex
 import shutil
@@ -15,14 +16,16 @@ from PIL import Image
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-from tests.helpers import QUICK, edit_manifest, release_arguments, stage_files
+from tests.helpers import QUICK, edit_manifest, relative, release_arguments, stage_files
 from tsubu_export.bundling import parts, provenance, titles
 from tsubu_export.bundling.build import BuildOptions, build
 from tsubu_export.bundling.siblings import stages_verified_by
 from tsubu_export.cli.app import app
 from tsubu_export.comparison.sheet import Sheet
 from tsubu_export.errors import BuildError, ReleaseError
+from tsubu_export.reference import recipe
 from tsubu_export.release import ReleaseOptions
+from tsubu_export.verify.run import verify_quickly
 from tsubu_runtime import BundleError, Pipeline, RequestError
 from tsubu_runtime.bundle.folder import Bundle
 from tsubu_runtime.bundle.remedies import build_here
@@ -105,6 +108,27 @@ def test_only_a_stage_that_a_sibling_verified_in_this_very_setting_is_not_probed
     edited = shutil.copytree(plain, tmp_path / "edited")
     edit_manifest(edited, lambda manifest: manifest.update(tolerance=0))
     assert not passed(edited)
+
+
+def test_a_bundle_of_whole_weights_draws_what_they_do_in_pytorch(bundle_copy, options, models, cpu_pipe, monkeypatch):
+    tuned, file, found = copy.copy(models), bundle_copy.with_name("tune.safetensors"), []
+    tuned.dit = copy.deepcopy(models.dit)
+    tuned.dit.final_head.weight.mul_(2)
+    save_file(tuned.dit.state_dict(), file)
+
+    def check(*arguments):
+        found.extend(verify_quickly(*arguments))
+        return found
+
+    monkeypatch.setattr("tsubu_export.bundling.build.verify_quickly", check)
+    build(replace(options, release=replace(options.release, weights=str(file)), out=file.with_suffix("")))
+    # The other stages are those that its sibling verified.
+    assert {finding.stage for finding in found} == {"conditioner", "start", "step", "update", "pipeline"}
+    with Pipeline(file.with_suffix(""), "cpu") as pipe:
+        jobs = pipe.plan("a fox", num_inference_steps=2, seed=1, tolerance=0)
+        wanted = recipe.sample(tuned, jobs)
+        assert relative(pipe.run(jobs, "latent").images, wanted) < 1e-4
+    assert relative(cpu_pipe("a fox", **QUICK | {"output_type": "latent"}).images, wanted) > 0.01
 
 
 def test_a_named_bundle_says_so_and_finds_its_adapter_again(family, lora, tmp_path, monkeypatch):
