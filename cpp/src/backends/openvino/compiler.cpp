@@ -29,8 +29,10 @@ std::string instruction_sets() {
     std::string line;
     while (std::getline(processors, line) && !line.starts_with("flags") && !line.starts_with("Features")) {
     }
-    const char* limit = std::getenv("ONEDNN_MAX_CPU_ISA");
-    return line + (limit ? limit : "");
+    for (const char* name : {"OV_CPU_MAX_ISA", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"}) {
+        if (const char* limit = std::getenv(name)) line += concat(' ', name, '=', limit);
+    }
+    return line;
 }
 
 }  // namespace
