@@ -227,6 +227,7 @@ print(sorted(sys.modules.keys() & {{"torch", "transformers", "diffusers", "tsubu
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
+@pytest.mark.thorough
 def test_local_builds_and_runs_open_no_network_connection(tiny_release, tmp_path):
     """Traced in a network namespace, so that even a failure sends nothing."""
     isolate = ["unshare", "--map-root-user", "--net"]

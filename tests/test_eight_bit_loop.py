@@ -46,7 +46,12 @@ def demo_in_eight_bits(demo_bundle, tmp_path_factory):
     return out
 
 
-@pytest.fixture(scope="module", params=["int8_bundle", pytest.param("demo_in_eight_bits", marks=pytest.mark.thorough)])
+def on_the_toy_and_the_demo(demos_mark):
+    bundles = ["int8_bundle", pytest.param("demo_in_eight_bits", marks=demos_mark)]
+    return pytest.mark.parametrize("setting", bundles, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def setting(request):
     """The simulation, the back end, a pipeline on it, and the three edits of `verify`."""
     bundle = Bundle(request.getfixturevalue(request.param))
@@ -78,6 +83,7 @@ def plant(monkeypatch, backend, stages, name, change):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@on_the_toy_and_the_demo(pytest.mark.thorough)
 def test_right_edits_pass(setting, seed):
     simulation, backend, _, jobs = setting
     findings = [finding for job in jobs for finding in replay(simulation, backend, replace(job, seed=seed))]
@@ -85,6 +91,7 @@ def test_right_edits_pass(setting, seed):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@on_the_toy_and_the_demo(pytest.mark.exhaustive)
 def test_a_fault_fails_its_finding_and_every_edit_whose_final_state_shows_it(setting, trials, monkeypatch, fault):
     simulation, backend, pipe, jobs = setting
     *change, output = FAULTS[fault]

@@ -95,6 +95,7 @@ def test_the_build_catches(tiny_release, bundle_copy, tmp_path, monkeypatch, nam
         building.build(building.BuildOptions(tiny_release, bundle_copy, "cpu", max_batch=4))
 
 
+@pytest.mark.thorough
 def test_verify_uses_the_bundles_own_tables(bundle_copy):
     spoil_under_true_checksums(bundle_copy, THIRD_ROPE)
     bundle = Bundle(bundle_copy)

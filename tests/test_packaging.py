@@ -35,7 +35,7 @@ def test_the_wheel_holds_the_servers_page(wheel):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_installed_copy_builds_and_runs_the_demo(origin, wheel, tmp_path):
     if origin == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")

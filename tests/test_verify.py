@@ -160,6 +160,7 @@ def test_the_command_covers_every_stage_bucket_and_batch(tiny_bundle, tmp_path):
             assert ("decoder", size) in seen and f"{size}, batch 1," in steps and f"{size}, batch 4, 96 tokens" in steps
 
 
+@pytest.mark.thorough
 def test_the_command_fails_on_a_wrong_stage(bundle_copy):
     poison(bundle_copy, "decoder", "cpu")
     result = command("tsubu-export", "verify", bundle_copy, "--backend", "cpu")

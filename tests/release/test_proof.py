@@ -46,8 +46,13 @@ def store(demo, changes):
     demo.edit(demo.weights, lambda tensors: [change(tensors) for change in changes])
 
 
+def every_third(ways):
+    """Each takes a whole proof, so the others are left to `pytest -m exhaustive`."""
+    return [pytest.param(way, marks=[pytest.mark.exhaustive] if index % 3 else []) for index, way in enumerate(ways)]
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("way", storings.READABLE)
+@pytest.mark.parametrize("way", every_third(storings.READABLE))
 def test_another_way_gives_the_right_picture(demo, right_pictures, way, request):
     if way not in storings.NEED_A_SMALL_MODEL:
         request.getfixturevalue("as_a_large_model")
@@ -57,7 +62,7 @@ def test_another_way_gives_the_right_picture(demo, right_pictures, way, request)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("way", storings.UNREADABLE)
+@pytest.mark.parametrize("way", every_third(storings.UNREADABLE))
 def test_a_way_outside_the_rivals_is_refused(demo, way, request):
     if way not in storings.NEED_A_SMALL_MODEL:
         request.getfixturevalue("as_a_large_model")
@@ -66,6 +71,7 @@ def test_a_way_outside_the_rivals_is_refused(demo, way, request):
         prove(demo.open())
 
 
+@pytest.mark.thorough
 def test_a_rival_that_is_no_better_leaves_the_plain_reading(demo):
     store(demo, [storings.trade("q_norm", "k_norm")])
     release = demo.open()
@@ -82,6 +88,7 @@ def test_the_adapter_needs_no_margin_to_share_the_dits_layout(demo, as_a_large_m
     ]
 
 
+@pytest.mark.thorough
 def test_a_wrong_key_map_is_overruled(demo):
     query, output = (f"output_blocks.1.cross_attention.{name}.weight" for name in ("query", "output"))
     release = demo.open(key_map={query: output})
@@ -184,6 +191,7 @@ def shuffled_decoder_layer(demo):
     demo.edit(demo.root / VAE_WEIGHTS, storings.each("decoder.up_blocks.1.resnets.1.conv1.weight", storings.shuffled))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

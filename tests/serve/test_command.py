@@ -81,12 +81,13 @@ def test_a_bundle_that_fails_to_load_ends_the_server(tiny_bundle, tmp_path):
     assert "is damaged" in refusal("--engines", damaged)
 
 
-def test_2000_mixed_requests_each_get_the_right_picture_or_429(tiny_bundle):
+@pytest.mark.parametrize("count", [400, pytest.param(2000, marks=pytest.mark.exhaustive)])
+def test_mixed_requests_each_get_the_right_picture_or_429(tiny_bundle, count):
     with (
         Pipeline(tiny_bundle) as pipe,
         load_test.serving("--engines", tiny_bundle, "--max-queue", 40) as server,
     ):
-        result = load_test.run_round(server.port, pipe, load_test.mixed_requests(pipe, 2000, steps=2, seed=1))
+        result = load_test.run_round(server.port, pipe, load_test.mixed_requests(pipe, count, steps=2, seed=1))
         api = Api(server.port)
         assert result.faults == []
         assert result.refused > 0
