@@ -184,14 +184,17 @@ def test_a_full_standard_output_is_named(unbuffered):
 
 
 @pytest.mark.alone
-def test_ten_thousand_prompts_run_in_flat_memory(tiny_bundle, tmp_path):
-    (tmp_path / "prompts.txt").write_text("".join(f"fox {number}\n" for number in range(10_000)))
+@pytest.mark.parametrize("count", [4000, pytest.param(10_000, marks=pytest.mark.exhaustive)])
+def test_thousands_of_prompts_run_in_flat_memory(tiny_bundle, tmp_path, count):
+    (tmp_path / "prompts.txt").write_text("".join(f"fox {number}\n" for number in range(count)))
     options = ["--steps=2", "--sampler=euler", "--cfg=1", "--seed=0", "--prompts-file=prompts.txt"]
     line = [SCRIPTS / "tsubu-run", "--engines", tiny_bundle, *options]
     with psutil.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        memory = [process.memory_info().rss for number, _ in enumerate(process.stdout) if number in (1500, 9000)]
+        moments = (1500, count - 1000)
+        memory = [process.memory_info().rss for number, _ in enumerate(process.stdout) if number in moments]
     assert process.wait() == 0 and memory[1] < 1.05 * memory[0]
-    assert len(list(tmp_path.glob("outputs/*.png"))) == 10_000 and (tmp_path / "outputs/fox-9999-9999.png").exists()
+    assert len(list(tmp_path.glob("outputs/*.png"))) == count
+    assert (tmp_path / f"outputs/fox-{count - 1}-{count - 1}.png").exists()
     shutil.rmtree(tmp_path / "outputs")
 
 
