@@ -14,6 +14,7 @@ from tsubu_export.bundling.targets import Choice, attempts
 from tsubu_export.bundling.titles import title
 from tsubu_export.errors import BuildError, VerificationError
 from tsubu_export.quantisation.prompts import choose_prompts
+from tsubu_export.reference.products import fast_products
 from tsubu_export.release import Release, ReleaseOptions, open_release
 from tsubu_export.release.buckets import CARDS_COUNT
 from tsubu_export.verify.run import verify_quickly
@@ -59,7 +60,7 @@ def build(options: BuildOptions, report: Report = lambda _: None) -> Manifest:
     release = replace(open_release(options.release), name=name)
     sizes = _sizes(release, options.release.buckets)
     prompts = choose_prompts(release.guide.examples if release.guide else (), options.calibration_prompts or ())
-    with Store.open(out, report) as store:
+    with Store.open(out, report) as store, fast_products(release.spec):
         _keep_another_model(store, name, options.replace)  # a build may have finished there meanwhile
         chosen_name, old = options.name or options.replace, store.published()
         if not chosen_name and old and provenance.is_of_other_files(old.model, release):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tsubu_export.quantisation.layers import rotate, rotation
@@ -28,7 +29,7 @@ class Moments:
         x = x - self._origin
         self._count += len(x)
         self._sum += x.sum(0)
-        self._products.addmm_(x.T, x)
+        self._products += F.linear(x.T, x.T)  # which `fast_products` can speed up
 
     def fit(self) -> dict[str, Any]:
         weight, offset = self._layer.weight, self._sum / self._count

@@ -9,6 +9,7 @@ import numpy as np
 
 from tsubu_export.quantisation.simulation import Simulation, load_plan
 from tsubu_export.reference.models import Models
+from tsubu_export.reference.products import fast_products
 from tsubu_export.verify.cases import Cases
 from tsubu_export.verify.compare import Finding, compare
 from tsubu_export.verify.cost import drawn_by, held_out_jobs, median_and_worst
@@ -60,7 +61,7 @@ def verify(
     """`all` takes every back end of the bundle that this machine has."""
     verdict = Verdict()
     bundle.check()
-    with ExitStack() as stack:
+    with ExitStack() as stack, fast_products(models.release.spec):
         running: list[tuple[Backend, Pipeline]] = []
         for name in backends_of(bundle) if backend == "all" else [backend]:
             try:
