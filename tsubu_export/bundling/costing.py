@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
-import numpy as np
-
 from tsubu_export.bundling.keeping import is_spare_of
 from tsubu_export.bundling.store import Report
 from tsubu_export.bundling.targets import Choice
@@ -48,20 +46,14 @@ def with_cost(
 def _measure(
     bundle: Bundle, models: Models, target: Target, simulated: bool, threads: int | None, report: Report
 ) -> Cost:
-    """A processor's FP32 graphs draw PyTorch's pictures in half its time. A fault in them could only raise the cost."""
     own = cast(EightBits, target.eight_bits)
     jobs = held_out_jobs(bundle, own.held_out)
-
-    def drawn_on(target: Target) -> np.ndarray:
-        with Pipeline(bundle, backend_class(target.backend)(bundle, target, threads)) as pipe:
-            return drawn_by(pipe, jobs)
-
     report(f"Drawing {len(jobs)} pictures in {target.precision}")
     if simulated:
         found = drawn_by(Simulation(models, load_plan(bundle.file(cast(str, own.calibration)))), jobs)
     else:
-        found = drawn_on(target)
-    report("Drawing the same in FP32")
-    exact = [each for each in bundle.manifest.targets if (each.backend, each.precision) == (target.backend, "fp32")]
-    median, worst = median_and_worst(drawn_on(exact[0]) if exact else drawn_by(models, jobs), found)
+        with Pipeline(bundle, backend_class(target.backend)(bundle, target, threads)) as pipe:
+            found = drawn_by(pipe, jobs)
+    report("Drawing the same in FP32 PyTorch")
+    median, worst = median_and_worst(drawn_by(models, jobs), found)
     return Cost(psnr=round(median, 2), worst_psnr=round(worst, 2), least_psnr=0, simulated=simulated)

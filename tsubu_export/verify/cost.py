@@ -1,4 +1,4 @@
-"""What eight bits cost: whole pictures against FP32's, on prompts that calibration didn't see."""
+"""What eight bits cost: whole pictures against FP32 PyTorch's, on prompts that calibration didn't see."""
 
 import statistics
 from collections.abc import Sequence

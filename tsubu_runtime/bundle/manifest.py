@@ -151,7 +151,7 @@ class Call(Record):
 
 
 class Cost(Record):
-    """How near a target's pictures came to those in FP32, on prompts that its calibration didn't see."""
+    """How near a target's pictures came to those of FP32 PyTorch, on prompts that its calibration didn't see."""
 
     psnr: float
     """The median, in dB."""
