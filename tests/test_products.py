@@ -29,6 +29,13 @@ def test_any_layout_keeps_fp32s_accuracy(tokens, inputs, outputs, transposed):
     torch.testing.assert_close(found, ((wanted + bias).float(), wanted.float()), rtol=0, atol=3e-5)
 
 
+@pytest.mark.parametrize("bias", [torch.arange(32.0)[::2], torch.ones(1).expand(16), torch.ones(1), torch.tensor(2.0)])
+def test_a_strided_or_broadcast_bias_is_added_as_it_reads(bias):
+    with torch.no_grad(), OneDnnProducts():
+        found = F.linear(torch.ones(64, 8), torch.ones(16, 8), bias)
+    assert torch.equal(found, (8 + bias).expand(64, 16))
+
+
 def test_a_dit_takes_them_and_gives_the_result_of_fp64(models):
     dice = torch.Generator().manual_seed(0)
     latent, text = torch.randn(2, 32, 16, 16, generator=dice), torch.randn(2, 5, 64, generator=dice)
@@ -55,8 +62,9 @@ def test_autocast_and_gradients_are_left_to_pytorch():
 
 
 @pytest.mark.parametrize(
-    ("width", "capability", "taken"), [(512, "AVX512", True), (64, "AVX512", False), (512, "AVX2", False)]
+    ("width", "name", "avx512", "taken"),
+    [(512, "AMD", True, True), (64, "AMD", True, False), (512, "AMD", False, False), (512, "Intel", True, False)],
 )
-def test_only_a_large_model_on_avx512_takes_them(models, monkeypatch, width, capability, taken):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+def test_only_a_large_model_on_amds_avx512_takes_them(models, monkeypatch, width, name, avx512, taken):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512})
     assert isinstance(fast_products(replace(models.release.spec, width=width)), OneDnnProducts) == taken
