@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from tsubu_export.model.dit import DiTSpec
 
 _LEAST_WIDTH, _LEAST_TOKENS = 256, 64
-"""Below these, going to oneDNN's layout and back costs more than it gains."""
+"""Rough bounds, which spare small products the way to oneDNN's layout and back."""
 
 
 class OneDnnProducts(TorchFunctionMode):
